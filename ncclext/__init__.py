@@ -1,0 +1,1 @@
+"""The part that runs inside each worker: it sees, fences and aborts. Standard library and torch only."""

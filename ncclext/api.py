@@ -1,0 +1,70 @@
+"""What a script may call. Both functions also work without a supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from nccl_supervisor.ncclext.monitor import Monitor
+
+monitor: Monitor | None = None  # Set in the process that is attached to an agent.
+
+_pause_deadlines: list[float] = []
+
+
+@contextlib.contextmanager
+def expect_pause(seconds: float) -> Iterator[None]:
+    """Run no timeout for this rank inside the block, for at most `seconds`.
+
+    PyTorch's own timeout still runs on the ranks that wait: give the group one that is long enough.
+    """
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"expect_pause needs a finite number of seconds, 0 or more, not {seconds!r}")
+    deadline = time.monotonic() + seconds
+    _pause_deadlines.append(deadline)
+    _announce_pause()
+    try:
+        yield
+    finally:
+        _pause_deadlines.remove(deadline)
+        _announce_pause()
+
+
+def _announce_pause() -> None:
+    # Sent by the caller, since the block may hold the GIL from its first line.
+    if monitor is not None:
+        monitor.channel.send({"pause_s": max(max(_pause_deadlines, default=0) - time.monotonic(), 0)})
+
+
+@contextlib.contextmanager
+def process_group(backend: str | None = None, **options: Any) -> Iterator[ProcessGroup]:
+    """Initialise the default group, with the arguments of `init_process_group`, and end it in the right way.
+
+    After a clean end, or `sys.exit(0)`, the group is flushed and destroyed. After an exception it is left as it
+    is, since a destroy would wait for peers that wait for this rank, and the supervisor is told.
+    """
+    import torch.distributed as dist
+
+    def destroy() -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    dist.init_process_group(backend, **options)
+    try:
+        assert dist.group.WORLD is not None
+        yield dist.group.WORLD
+    except SystemExit as exit_request:
+        if not exit_request.code:
+            destroy()
+        raise
+    except Exception as error:
+        if monitor is not None:
+            monitor.end.note_error(error)
+        raise
+    destroy()

@@ -1,0 +1,76 @@
+"""Turns Python frames into messages, and finds the line that a user should be shown."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from nccl_supervisor.ncclext.messages import Frame, Stack, clip
+
+MAX_FRAMES = 64
+MAX_THREADS = 12
+
+_STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
+_PLUMBING = re.compile(r"-packages/torch/|/nccl_supervisor/ncclext/")
+
+
+def in_standard_library(file: str) -> bool:
+    return _STANDARD_LIBRARY.search(file) is not None
+
+
+def in_torch(file: str) -> bool:
+    return "-packages/torch/" in file
+
+
+def is_users(file: str) -> bool:
+    return not (in_standard_library(file) or _PLUMBING.search(file))
+
+
+def walk(frame: FrameType | None) -> list[FrameType]:
+    """The frame and its callers, innermost first."""
+    frames = []
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def describe(file: str, line: int | None, function: str) -> Frame:
+    line = max(line or 0, 0)
+    source = linecache.getline(file, line).strip()
+    return {"file": clip(file, 300), "line": line, "function": clip(function, 100), "source": clip(source, 160)}
+
+
+def site(places: Iterable[tuple[str, int | None, str]]) -> Frame | None:
+    """Of (file, line, function), innermost first: the first outside torch and the standard library."""
+    known = list(places)
+    chosen = next((place for place in known if is_users(place[0])), known[0] if known else None)
+    return describe(*chosen) if chosen else None
+
+
+def places(frames: Iterable[FrameType]) -> Iterator[tuple[str, int | None, str]]:
+    return ((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in frames)
+
+
+def main_frame() -> FrameType | None:
+    return sys._current_frames().get(threading.main_thread().ident or 0)
+
+
+def other_threads() -> dict[str, list[FrameType]]:
+    """The frames of every thread but the main one and the caller's."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    skipped = (threading.main_thread().ident, threading.get_ident())
+    current = sys._current_frames()
+    return {f"{names.get(ident, 'thread')} ({ident:#x})": walk(current[ident]) for ident in current.keys() - skipped}
+
+
+def stacks() -> list[Stack]:
+    threads = [("main", walk(main_frame())), *sorted(other_threads().items())]
+    return [
+        {"thread": clip(name, 100), "frames": [describe(*place) for place in places(frames[:MAX_FRAMES])]}
+        for name, frames in threads[:MAX_THREADS]
+    ]

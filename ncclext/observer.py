@@ -1,0 +1,154 @@
+"""Makes a worker's heartbeats and looks, from its groups and its main thread."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from types import FrameType
+
+from nccl_supervisor.ncclext import c10d, errors, frames, reading
+from nccl_supervisor.ncclext.ending import ScriptEnd
+from nccl_supervisor.ncclext.groups import Groups
+from nccl_supervisor.ncclext.messages import Call, Ending, Error, Heartbeat, Look, LookRequest
+
+# A longer gap between polls means that we were suspended or that the GIL was held. Neither is waiting.
+_MAX_STEP_S = 0.5
+# How long a rank stands still before it seems to wait, with and without a sign from the counters or the stack.
+_SUSPECT_AFTER_S = 1.0
+_DOUBT_AFTER_S = 5.0
+
+
+class Observer:
+    def __init__(self, torch: c10d.Torch, end: ScriptEnd) -> None:
+        self._torch = torch
+        self._end = end
+        self._polled_at = time.monotonic()
+        self._instruction: object = None
+        self._in_call = False
+        self._progress = 0
+        self._still_s = self._parked_s = self._watched_s = self._in_collective_s = 0.0
+        self.groups = Groups(torch)
+
+    def poll(self) -> None:
+        now = time.monotonic()
+        step_s, self._polled_at = min(now - self._polled_at, _MAX_STEP_S), now
+        frame = frames.main_frame()
+        instruction = (id(frame.f_code), frame.f_lasti) if frame else None
+        stayed = instruction == self._instruction
+        # The end of a long receive on Gloo moves no counter, but it is progress.
+        left_call = not stayed and self._in_call and self._parked_s >= _SUSPECT_AFTER_S
+        if self.groups.poll() or left_call:
+            self._progress += 1
+            self._still_s = self._parked_s = 0.0
+        else:
+            self._still_s += step_s
+            self._parked_s = self._parked_s + step_s if stayed else 0.0
+        self._instruction = instruction
+        self._in_call = frame is not None and self._may_be_in_call(frame)
+        self._watched_s += step_s
+        if self.groups.in_collective or (self._in_call and "nccl" not in self.groups.backends):
+            self._in_collective_s += step_s
+        if self._end.root_frame is None and not self._end.ended:
+            self._find_root(frame)
+
+    def heartbeat(self) -> Heartbeat:
+        groups = self.groups
+        if self._end.ended:
+            phase = "ENDED"
+        else:
+            phase = "TRAINING" if groups.backends else "DESTROYED" if groups.ever_created else "STARTING"
+        return {
+            "phase": phase,
+            "progress": self._progress,
+            "collectives": groups.count,
+            "still_s": self._still_s,
+            "seems_waiting": self._seems_waiting(),
+            "watched_s": self._watched_s,
+            "in_collective_s": self._in_collective_s,
+            "watchdog_error": groups.watchdog_error,
+            "error_handling": groups.error_handling,
+        }
+
+    def look(self, request: LookRequest) -> Look:
+        self.groups.forget_read()
+        current = self.groups.read(rationed=not request["evidence"])
+        stack = frames.walk(frames.main_frame())
+        # The main thread may have gone on while the entries were read.
+        stayed = bool(stack) and (id(stack[0].f_code), stack[0].f_lasti) == self._instruction
+        on_gpu = "nccl" in self.groups.backends
+        call = self._end.failed_call or self._call(stack)
+        collectives = self.groups.collectives(deep=request["deep"])
+        for collective in collectives:
+            if collective["state"] == "CONNECTING" and call and call.get("group") == collective["group"]:
+                collective["op"] = call["name"]
+        return {
+            "id": request["id"],
+            "parked_s": self._parked_s if stayed else 0.0,
+            "blocked": reading.blocked(stack[0], on_gpu=on_gpu) if stack else "NO",
+            "doing": reading.doing(stack, on_gpu=on_gpu),
+            "site": frames.site(frames.places(stack)),
+            "call": call,
+            "groups": self.groups.groups(),
+            "collectives": collectives,
+            "stale": not current,
+            "stacks": frames.stacks() if request["deep"] else [],
+            "error": self._end.error,
+            "handling": self._end.handled_at_exit or _exception_in_hand(),
+            "ending": self._ending(),
+        }
+
+    def is_saving(self) -> bool:
+        """Whether any thread is writing a checkpoint. One that waits for its peers will never finish."""
+        main = frames.walk(frames.main_frame())
+        saving = [stack for stack in frames.other_threads().values() if reading.in_library_save(stack)]
+        if reading.in_save(main) and not (self._parked_s >= _SUSPECT_AFTER_S and self._blocked_on_peers(main[0])):
+            saving.append(main)
+        return any(not c10d.in_c10d(stack[0].f_code.co_filename) for stack in saving)
+
+    def _blocked_on_peers(self, frame: FrameType) -> bool:
+        on_gpu = "nccl" in self.groups.backends
+        return self.groups.in_collective and reading.blocked(frame, on_gpu=on_gpu) != "NO"
+
+    def _may_be_in_call(self, frame: FrameType) -> bool:
+        if c10d.in_c10d(frame.f_code.co_filename):
+            return True
+        # Reading the bytecode costs too much to do for a thread that is on the move.
+        settled = self._parked_s > 0.25 and bool(self.groups.backends)
+        return settled and (reading.waits_on_handle(frame) or reading.waits_on_store(frame))
+
+    def _seems_waiting(self) -> bool:
+        if self._parked_s < _SUSPECT_AFTER_S:
+            return False
+        if self._in_call:
+            return True
+        if not self.groups.backends or self.groups.known_idle:
+            return False
+        return self.groups.in_collective or self.groups.counters_blind or self._parked_s >= _DOUBT_AFTER_S
+
+    def _call(self, stack: list[FrameType]) -> Call | None:
+        call = self._torch.call(stack)
+        if call or not stack or not self.groups.backends:
+            return call
+        if reading.waits_on_store(stack[0]):
+            return {"kind": "STORE", "name": "the store"}
+        if self.groups.used_gloo_p2p and reading.waits_on_handle(stack[0]):
+            return {"kind": "HANDLE", "name": "a send or receive"}
+        return None
+
+    def _ending(self) -> Ending | None:
+        if not self._end.ended:
+            return None
+        return {"status": self._end.status, "site": self._end.exit_site, "left_groups_open": bool(self.groups.backends)}
+
+    def _find_root(self, frame: FrameType | None) -> None:
+        stack = frames.walk(frame)
+        if stack and stack[-1].f_globals.get("__name__") in ("__main__", "runpy"):
+            self._end.root_frame = stack[-1]
+
+
+def _exception_in_hand() -> Error | None:
+    handled: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    if isinstance(handled, tuple):  # Before Python 3.12.
+        handled = handled[1]
+    return errors.describe(handled) if isinstance(handled, Exception) else None
