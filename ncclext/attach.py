@@ -19,6 +19,7 @@ def attach() -> None:
     hello: Hello = {"rank": rank, "attempt": attempt, "pid": os.getpid(), "for_dumps": False}
     channel = Channel(connect(path, hello))
     dumps = connect(path, {**hello, "for_dumps": True})
+    dumps.setblocking(True)  # faulthandler writes a few bytes at a time and never tries twice.
     monitor = Monitor(channel, rank, int(os.environ["WORLD_SIZE"]))
 
     # faulthandler needs no GIL, so it names the line of a segfault and of a thread that never lets go.

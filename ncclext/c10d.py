@@ -28,6 +28,7 @@ _CALL_KINDS = {
     "new_group": "NEW_GROUP",
     "split_group": "NEW_GROUP",
     "destroy_process_group": "DESTROY",
+    "batch_isend_irecv": "COLLECTIVE",  # As a group's first call it needs every member, not only its peers.
     "send": "SEND",
     "isend": "SEND",
     "recv": "RECV",
@@ -192,9 +193,8 @@ class Torch:
     def _call(self, inside: list[FrameType]) -> Call | None:
         if inside[0].f_code.co_name in ("_object_to_tensor", "_tensor_to_object"):
             return None  # Pickling is the rank's own work.
-        named = next((frame for frame in reversed(inside) if frame.f_code.co_name in _CALL_KINDS), inside[-1])
-        name = named.f_code.co_name
-        call: Call = {"kind": _CALL_KINDS.get(name, "COLLECTIVE"), "name": inside[-1].f_code.co_name}
+        names = [frame.f_code.co_name for frame in reversed(inside)]
+        call: Call = {"kind": next((_CALL_KINDS[n] for n in names if n in _CALL_KINDS), "COLLECTIVE"), "name": names[0]}
         variables: dict[str, Any] = {}
         for frame in reversed(inside):
             variables.update({key: value for key, value in frame.f_locals.items() if value is not None})

@@ -43,7 +43,7 @@ class ScriptEnd:
         previous_hook, real_exit = sys.excepthook, sys.exit
 
         def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-            # Libraries call the hook to print what they have caught. Only the interpreter calls it with no script below.
+            # Libraries call the hook to print what they have caught, but never with the script off the stack.
             if sys.flags.inspect == 0 and error is getattr(sys, "last_value", None) and self._script_is_off_stack():
                 self.note_error(error)
             previous_hook(kind, error, trace)

@@ -11,6 +11,8 @@ from types import FrameType
 
 from nccl_supervisor.ncclext.messages import Frame, Stack, clip
 
+Place = tuple[str, int | None, str]  # file, line, function
+
 MAX_FRAMES = 64
 MAX_THREADS = 12
 
@@ -45,14 +47,14 @@ def describe(file: str, line: int | None, function: str) -> Frame:
     return {"file": clip(file, 300), "line": line, "function": clip(function, 100), "source": clip(source, 160)}
 
 
-def site(places: Iterable[tuple[str, int | None, str]]) -> Frame | None:
-    """Of (file, line, function), innermost first: the first outside torch and the standard library."""
-    known = list(places)
+def site(stack: Iterable[Place]) -> Frame | None:
+    """The innermost place outside torch and the standard library."""
+    known = list(stack)
     chosen = next((place for place in known if is_users(place[0])), known[0] if known else None)
     return describe(*chosen) if chosen else None
 
 
-def places(frames: Iterable[FrameType]) -> Iterator[tuple[str, int | None, str]]:
+def places(frames: Iterable[FrameType]) -> Iterator[Place]:
     return ((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in frames)
 
 

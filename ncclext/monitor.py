@@ -32,6 +32,7 @@ class Monitor:
         self._observer = Observer(self._torch, self.end)
         self._fence = Fence()
         self._thread = threading.Thread(target=self._run, name="nccl-supervisor", daemon=True)
+        self._thread.pydev_do_not_trace = True  # type: ignore[attr-defined]  # Or debugpy would suspend it too.
         self._fence_by: float | None = None
         self._fenced = False
         self._closing = False
@@ -107,7 +108,9 @@ class Monitor:
         if not saving or time.monotonic() >= deadline:
             self._fence_by, self._fenced = None, True
             # Aborting a Gloo group does nothing.
-            self.channel.send({"fenced": self._fence.close() and not saving and "nccl" in self._observer.groups.backends})
+            self.channel.send(
+                {"fenced": self._fence.close() and not saving and "nccl" in self._observer.groups.backends}
+            )
 
     def _warn(self, text: str) -> None:
         subject = text.partition(":")[0]

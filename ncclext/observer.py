@@ -77,7 +77,8 @@ class Observer:
         # The main thread may have gone on while the entries were read.
         stayed = bool(stack) and (id(stack[0].f_code), stack[0].f_lasti) == self._instruction
         on_gpu = "nccl" in self.groups.backends
-        call = self._end.failed_call or self._call(stack)
+        over = self._end.ended or self._end.error is not None
+        call = self._end.failed_call if over else self._call(stack)
         collectives = self.groups.collectives(deep=request["deep"])
         for collective in collectives:
             if collective["state"] == "CONNECTING" and call and call.get("group") == collective["group"]:
@@ -94,21 +95,23 @@ class Observer:
             "stale": not current,
             "stacks": frames.stacks() if request["deep"] else [],
             "error": self._end.error,
-            "handling": self._end.handled_at_exit or _exception_in_hand(),
+            "handling": self._end.handled_at_exit if over else _exception_in_hand(),
             "ending": self._ending(),
         }
 
     def is_saving(self) -> bool:
         """Whether any thread is writing a checkpoint. One that waits for its peers will never finish."""
         main = frames.walk(frames.main_frame())
-        saving = [stack for stack in frames.other_threads().values() if reading.in_library_save(stack)]
-        if reading.in_save(main) and not (self._parked_s >= _SUSPECT_AFTER_S and self._blocked_on_peers(main[0])):
+        others = frames.other_threads().values()
+        saving = [stack for stack in others if reading.in_library_save(frames.places(stack))]
+        if reading.in_save(frames.places(main)) and not self._blocked_on_peers(main[0]):
             saving.append(main)
         return any(not c10d.in_c10d(stack[0].f_code.co_filename) for stack in saving)
 
     def _blocked_on_peers(self, frame: FrameType) -> bool:
         on_gpu = "nccl" in self.groups.backends
-        return self.groups.in_collective and reading.blocked(frame, on_gpu=on_gpu) != "NO"
+        stuck = self._parked_s >= _SUSPECT_AFTER_S and self.groups.in_collective
+        return stuck and reading.blocked(frame, on_gpu=on_gpu) != "NO"
 
     def _may_be_in_call(self, frame: FrameType) -> bool:
         if c10d.in_c10d(frame.f_code.co_filename):

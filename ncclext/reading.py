@@ -10,11 +10,11 @@ from __future__ import annotations
 import dis
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import CodeType, FrameType
 
 from nccl_supervisor.ncclext import c10d
-from nccl_supervisor.ncclext.frames import in_standard_library, in_torch, is_users
+from nccl_supervisor.ncclext.frames import Place, in_standard_library, in_torch, is_users, places
 
 _DEBUGGERS = re.compile(r"/(bdb|pdb)\.py$|/_pydevd_bundle/|/pydevd\.py$")
 _SAVING_LIBRARIES = re.compile(r"/torch/serialization\.py$|/torch/distributed/checkpoint/|/safetensors/")
@@ -69,16 +69,14 @@ def blocked(frame: FrameType, *, on_gpu: bool) -> str:
     return "YES" if in_torch(file) or _names(frame) & (_GPU_SYNC_NAMES | _IMPLICIT_SYNC_NAMES) else "MAYBE"
 
 
-def in_library_save(frames: Sequence[FrameType]) -> bool:
-    codes = (frame.f_code for frame in frames)
-    return any(_SAVING_LIBRARIES.search(code.co_filename) and _SAVING_IN_LIBRARY.search(code.co_name) for code in codes)
+def in_library_save(stack: Iterable[Place]) -> bool:
+    return any(_SAVING_LIBRARIES.search(file) and _SAVING_IN_LIBRARY.search(function) for file, _, function in stack)
 
 
-def in_save(frames: Sequence[FrameType]) -> bool:
+def in_save(stack: Iterable[Place]) -> bool:
     """A checkpoint of many files is half written between its library calls too, so function names count."""
-    codes = (frame.f_code for frame in frames)
-    named = any(is_users(code.co_filename) and _SAVING_FUNCTION.match(code.co_name) for code in codes)
-    return named or in_library_save(frames)
+    known = list(stack)
+    return in_library_save(known) or any(is_users(file) and _SAVING_FUNCTION.match(name) for file, _, name in known)
 
 
 def doing(frames: Sequence[FrameType], *, on_gpu: bool) -> str:
@@ -89,7 +87,7 @@ def doing(frames: Sequence[FrameType], *, on_gpu: bool) -> str:
     names = _names(frames[0])
     if _in_debugger(frames):
         return "DEBUGGING"
-    if in_save(frames):
+    if in_save(places(frames)):
         return "SAVING"
     if _NETWORK_LIBRARIES.search(files[0]) or names & _NETWORK_NAMES:
         return "NETWORK_CALL"

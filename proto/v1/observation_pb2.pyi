@@ -606,12 +606,15 @@ class Activity(google.protobuf.message.Message):
     CPU_FIELD_NUMBER: builtins.int
     DISK_FIELD_NUMBER: builtins.int
     NETWORK_FIELD_NUMBER: builtins.int
+    NETWORK_IDLE_S_FIELD_NUMBER: builtins.int
     idle_s: builtins.float
     """Time since it last showed a sign of work or a group moved."""
     cpu: builtins.bool
     """The signs seen since the last look."""
     disk: builtins.bool
     network: builtins.bool
+    network_idle_s: builtins.float
+    """Time since bytes last moved on its TCP sockets, or a group moved."""
     def __init__(
         self,
         *,
@@ -619,8 +622,9 @@ class Activity(google.protobuf.message.Message):
         cpu: builtins.bool = ...,
         disk: builtins.bool = ...,
         network: builtins.bool = ...,
+        network_idle_s: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cpu", b"cpu", "disk", b"disk", "idle_s", b"idle_s", "network", b"network"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpu", b"cpu", "disk", b"disk", "idle_s", b"idle_s", "network", b"network", "network_idle_s", b"network_idle_s"]) -> None: ...
 
 global___Activity = Activity
 

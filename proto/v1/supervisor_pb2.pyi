@@ -354,14 +354,18 @@ class Teardown(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ABORT_FIELD_NUMBER: builtins.int
+    RESTART_FIELD_NUMBER: builtins.int
     abort: builtins.bool
     """Abort the communicators first. Set only if every node has answered Fence."""
+    restart: builtins.bool
+    """Another attempt follows, so prepare its store."""
     def __init__(
         self,
         *,
         abort: builtins.bool = ...,
+        restart: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "restart", b"restart"]) -> None: ...
 
 global___Teardown = Teardown
 

@@ -1,0 +1,62 @@
+"""Output that never blocks its writer: a full pipe or a frozen terminal must not stop supervision."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import threading
+from collections import deque
+
+_MAX_QUEUED_BYTES = 16 << 20
+
+
+class Console:
+    """Writes to a descriptor from a thread. What the reader leaves beyond the limit is dropped and counted."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._changed = threading.Condition()
+        self._queue: deque[bytes] = deque()
+        self._queued = self._dropped = 0
+        threading.Thread(target=self._drain, name=f"console-{fd}", daemon=True).start()
+
+    def say(self, text: str) -> None:
+        self.write(f"supervisor: {text}\n".encode(errors="backslashreplace"))
+
+    def write(self, data: bytes) -> None:
+        with self._changed:
+            if self._queued > _MAX_QUEUED_BYTES:
+                self._dropped += len(data)
+                return
+            if self._dropped:
+                data = f"supervisor: dropped {self._dropped} bytes that nobody was reading\n".encode() + data
+                self._dropped = 0
+            self._queue.append(data)
+            self._queued += len(data)
+            self._changed.notify_all()
+
+    def flush(self, patience_s: float) -> None:
+        """Wait until all is written, or the reader has taken nothing for `patience_s`."""
+        with self._changed:
+            while self._queued and self._changed.wait(patience_s):
+                pass
+
+    def _drain(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue)
+                data = self._queue.popleft()
+            with contextlib.suppress(OSError):
+                write_all(self._fd, data)
+            with self._changed:
+                self._queued -= len(data)
+                self._changed.notify_all()
+
+
+def write_all(fd: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(fd, data) :]
+        except BlockingIOError:  # Another process that shares the descriptor has made it non-blocking.
+            select.select([], [fd], [])

@@ -1,0 +1,47 @@
+"""Parses the stacks that faulthandler writes."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from nccl_supervisor.ncclext import frames
+from nccl_supervisor.ncclext.frames import Place
+from nccl_supervisor.proto.v1.observation_pb2 import Frame, Stack
+
+_THREAD = re.compile(r"(Current thread|Thread) (0x[0-9a-f]+)")
+_FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
+
+
+class Dump(NamedTuple):
+    stacks: list[Stack]
+    site: Frame | None
+    main: list[Place]
+
+
+def parse(text: str) -> Dump:
+    """Reads source files, so it belongs on a thread."""
+    threads: dict[str, list[Place]] = {}
+    faulted = None
+    places: list[Place] = []
+    for line in text.splitlines():
+        if thread := _THREAD.match(line):
+            places = threads[thread[2]] = []
+            if thread[1] == "Current thread" and "Fatal Python error" in text:
+                faulted = places
+        elif frame := _FRAME.match(line):
+            places.append((frame[1], int(frame[2]) if frame[2].isdigit() else 0, frame[3]))
+    if not threads:
+        return Dump([], None, [])
+    _, main = threads.popitem()  # The oldest thread comes last.
+    others = [(name, stack) for name, stack in threads.items() if not any(map(_is_ours, stack))]
+    stacks = [
+        Stack(thread=name, frames=[Frame(**frames.describe(*place)) for place in stack[: frames.MAX_FRAMES]])
+        for name, stack in [("main", main), *others][: frames.MAX_THREADS]
+    ]
+    site = frames.site(faulted or main)
+    return Dump(stacks, Frame(**site) if site else None, main)
+
+
+def _is_ours(place: Place) -> bool:
+    return place[0].endswith("/ncclext/monitor.py")

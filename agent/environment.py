@@ -1,0 +1,59 @@
+"""A worker's environment: torchrun's, plus our NCCL settings and what ncclext needs to attach."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from nccl_supervisor.agent.launch import Launch
+from nccl_supervisor.ncclext import messages
+from nccl_supervisor.proto.v1.supervisor_pb2 import Start
+
+_BOOT_FOLDER = Path(messages.__file__).with_name("boot")
+
+_NCCL_DEFAULTS = {
+    # PyTorch's watchdog is the last line of defence. In mode 3 it ends the process; in torchrun's mode 1 it
+    # aborts first, and the script runs on for a moment with a wrong tensor.
+    "NCCL_ASYNC_ERROR_HANDLING": "3",
+    # Only timing tells a GPU that never starts a collective from those that wait in it.
+    "NCCL_ENABLE_TIMING": "1",
+}
+
+
+def worker_environment(
+    launch: Launch, start: Start, *, local_rank: int, attempt: int, max_restarts: int, socket: Path, error_file: str
+) -> dict[str, str]:
+    rank = start.first_rank + local_rank
+    variables = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": start.node_rank,
+        "ROLE_RANK": rank,
+        "ROLE_NAME": launch.role,
+        "WORLD_SIZE": start.world_size,
+        "LOCAL_WORLD_SIZE": launch.workers,
+        "GROUP_WORLD_SIZE": start.nodes,
+        "ROLE_WORLD_SIZE": start.world_size,
+        "MASTER_ADDR": start.store.host,
+        "MASTER_PORT": start.store.port,
+        "TORCHELASTIC_RUN_ID": launch.run_id,
+        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "TORCHELASTIC_MAX_RESTARTS": max_restarts,
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": launch.signals_to_handle,
+        "TORCHELASTIC_ERROR_FILE": error_file,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+        messages.SOCKET_VARIABLE: socket,
+        messages.ATTEMPT_VARIABLE: attempt,
+    }
+    environment = {**launch.environment, **{name: str(value) for name, value in variables.items()}}
+    if launch.workers > 1:
+        environment.setdefault("OMP_NUM_THREADS", "1")
+    for old_name, value in _NCCL_DEFAULTS.items():
+        environment.setdefault(f"TORCH_{old_name}", environment.get(old_name, value))
+    if launch.virtual_local_rank:
+        visible = environment.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[local_rank].strip() if visible else str(local_rank)
+        environment["LOCAL_RANK"] = "0"
+    users_path = [environment["PYTHONPATH"]] if "PYTHONPATH" in environment else []
+    environment["PYTHONPATH"] = os.pathsep.join([str(_BOOT_FOLDER), *users_path])
+    return environment

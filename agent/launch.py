@@ -1,0 +1,43 @@
+"""What a node has been asked to run."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+class LaunchError(Exception):
+    """The node cannot run what it was asked to. The text names the cause and the cure, in one line."""
+
+
+class Streams(enum.IntFlag):
+    """The values of torchrun's --redirects and --tee."""
+
+    NONE = 0
+    STDOUT = 1
+    STDERR = 2
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    folder: Path | None = None
+    redirects: Mapping[int, Streams] = field(default_factory=dict)  # By local rank, like `tee`.
+    tee: Mapping[int, Streams] = field(default_factory=dict)
+    shown_ranks: frozenset[int] | None = None  # None: all.
+    duplicate_filters: Mapping[Streams, list[str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: list[str]
+    environment: Mapping[str, str]  # The launcher's, as the user gave it.
+    workers: int
+    run_id: str
+    role: str
+    virtual_local_rank: bool
+    signals_to_handle: str
+    store_host: str | None  # None: choose one.
+    store_port: int  # 0: any.
+    logs: LogSettings

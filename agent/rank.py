@@ -1,0 +1,176 @@
+"""One rank of one attempt: its process tree, what it tells us, and what we see from outside."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+
+from nccl_supervisor.agent import activity, dumps
+from nccl_supervisor.agent.attachment import Attachment
+from nccl_supervisor.agent.clock import Clock
+from nccl_supervisor.agent.oom import OomWitness
+from nccl_supervisor.agent.process import ProcessTree, catches
+from nccl_supervisor.ncclext import reading
+from nccl_supervisor.ncclext.messages import DUMP_SIGNAL
+from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, Look, RankObservation
+
+_LAST_WORDS_S = 0.2
+_DUMP_S = 0.3
+_DUMP_QUIET_S = 0.02
+
+
+class Rank:
+    def __init__(
+        self,
+        number: int,
+        spawn: Callable[[Callable[[], None]], ProcessTree],
+        clock: Clock,
+        oom: OomWitness,
+        on_news: Callable[[Rank], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.number = number
+        self.exit: Exit | None = None  # Set once its last words are in.
+        self.meter = activity.ActivityMeter(clock.now())
+        self._clock = clock
+        self._oom = oom
+        self._on_news = on_news
+        self._warn = warn
+        self._attachments: list[Attachment] = []
+        self._exited_at: float | None = None
+        self._settling: asyncio.Task[None] | None = None
+        self._dump: dumps.Dump | None = None
+        self._sent_look: Look | None = None
+        self.tree = spawn(self._tree_changed)
+
+    @property
+    def worker(self) -> Attachment | None:
+        """The process that speaks for the rank. A shell script may run other Pythons before or beside it."""
+        candidates = [each for each in self._attachments if each.pid == self.tree.pid or _has_had_group(each)]
+        if candidates:
+            return max(reversed(candidates), key=lambda each: (each.connected, _has_had_group(each)))
+        return next((each for each in reversed(self._attachments) if each.connected and each.ended_at is None), None)
+
+    @property
+    def listening(self) -> Attachment | None:
+        """The worker, if it can answer now."""
+        worker = self.worker
+        return worker if worker and worker.connected and not worker.silent and self.exit is None else None
+
+    @property
+    def finished(self) -> bool:
+        """A shell script may die of a signal while its Python is still saving."""
+        return self.exit is not None and not (self.worker and self.worker.connected)
+
+    def attachment(self, pid: int) -> Attachment:
+        known = next((each for each in self._attachments if each.pid == pid and each.open_connections), None)
+        if known is None:
+            known = Attachment(pid, self._clock, lambda: self._on_news(self), self._warn)
+            self._attachments = [each for each in self._attachments if each.open_connections] + [known]
+        return known
+
+    def pass_on(self, number: int) -> bool:
+        """Send a signal that would kill a process without a handler only to those that have one."""
+        worker = self.worker
+        pids = {self.tree.pid, worker.pid if worker and worker.connected else self.tree.pid}
+        handlers = [pid for pid in pids if self.exit is None and catches(pid, number)]
+        for pid in handlers:
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+        return bool(handlers)
+
+    def tree_to_measure(self) -> activity.Tree:
+        worker = self.worker
+        return activity.Tree(self.tree.reaper_pid, worker.pid if worker else 0, worker.thread_id if worker else 0)
+
+    async def dump_stacks(self) -> None:
+        """Have faulthandler write the stacks of a worker that cannot answer.
+
+        It reads frames without a lock, so this is for evidence only. The signal is aimed at our own thread,
+        where it cuts short no system call of the script's.
+        """
+        worker = self.worker
+        if not worker or not worker.open_connections or activity.stop_state(worker.pid)[0]:
+            return
+        worker.dump = b""
+        if catches(worker.pid, DUMP_SIGNAL):
+            with contextlib.suppress(OSError):
+                os.kill(worker.thread_id if worker.connected and worker.thread_id else worker.pid, DUMP_SIGNAL)
+            deadline = self._clock.now() + _DUMP_S
+            while (now := self._clock.now()) < deadline:
+                if worker.dump and now - worker.dump_grew_at >= _DUMP_QUIET_S:
+                    break
+                await asyncio.sleep(_DUMP_QUIET_S)
+        await self._parse_dump(worker)
+
+    @property
+    def dump_is_current(self) -> bool:
+        """A dump is dropped as soon as the worker speaks again."""
+        return self._dump is not None
+
+    @property
+    def dump_shows_save(self) -> bool:
+        return self._dump is not None and reading.in_save(self._dump.main)
+
+    def observation(self, *, whole: bool = False) -> RankObservation:
+        now, worker = self._clock.now(), self.worker
+        seen = RankObservation(rank=self.number, pid=worker.pid if worker else self.tree.pid, exit=self.exit)
+        ends = [at for at in (self._exited_at, worker.ended_at if worker else None) if at is not None]
+        if ends:
+            seen.ended_s = now - min(ends)
+        if worker is None or (worker.pid == self.tree.pid and self._is_detached(worker)):
+            return seen
+        seen.heartbeat.CopyFrom(worker.heartbeat)
+        if worker.look and (whole or worker.look is not self._sent_look):
+            seen.look.CopyFrom(worker.look)
+            self._sent_look = worker.look
+        if self.exit is None:
+            seen.silent, seen.paused, seen.collectives_per_s = worker.silent, worker.paused, worker.collectives_per_s
+            self.meter.note_progress(worker.moved_at)
+            if measured := self.meter.activity(now):
+                seen.activity.CopyFrom(measured)
+            if worker.silent or measured:
+                seen.stopped, seen.traced = activity.stop_state(worker.pid)
+            if not worker.silent:
+                self._dump = None
+        if self._dump:
+            seen.dumped_stacks.extend(self._dump.stacks)
+            if self._dump.site:
+                seen.dumped_site.CopyFrom(self._dump.site)
+        return seen
+
+    def _is_detached(self, worker: Attachment) -> bool:
+        """It lives on without our thread: it has called exec, or the thread has failed."""
+        return self.tree.status is None and not worker.connected and worker.ended_at is None and worker.silent
+
+    def _tree_changed(self) -> None:
+        if self.tree.status is not None and self._settling is None:
+            self._exited_at = self._clock.now()
+            self._settling = asyncio.create_task(self._settle(self.tree.status))
+        self._on_news(self)
+
+    async def _settle(self, status: int) -> None:
+        """The exit is reported together with whatever the worker had still written."""
+        await self._clock.until(lambda: not any(each.open_connections for each in self._attachments), _LAST_WORDS_S)
+        self._dump, worker = None, self.worker
+        if worker and b"Fatal Python error" in worker.dump:
+            await self._parse_dump(worker)
+        if self.tree.error:
+            self._warn(f"cannot run the command: {self.tree.error}")
+        killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        evidence = self._oom.evidence(worker.pid if worker else self.tree.pid) if killed else ""
+        self.exit = Exit(status=status, out_of_memory=evidence)
+        self._on_news(self)
+
+    async def _parse_dump(self, worker: Attachment) -> None:
+        with contextlib.suppress(asyncio.TimeoutError):
+            parsing = asyncio.to_thread(dumps.parse, worker.dump.decode(errors="replace"))
+            self._dump = await asyncio.wait_for(parsing, _DUMP_S)
+
+
+def _has_had_group(attachment: Attachment) -> bool:
+    had_one = attachment.look is not None and bool(attachment.look.groups)
+    return had_one or attachment.heartbeat.phase in (Heartbeat.TRAINING, Heartbeat.DESTROYED)

@@ -1,0 +1,83 @@
+"""How the protocol's values read in a sentence. The agent, the supervisor and the CLI say them alike."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterable
+
+from nccl_supervisor.proto.v1.observation_pb2 import Collective, Frame
+from nccl_supervisor.proto.v1.report_pb2 import Incident
+
+_MAX_RANGES = 8
+# Control characters drive a terminal; the others reorder or break a line.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """Text from a worker, made safe to print on one line."""
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def ranges_text(ranks: Iterable[int]) -> str:
+    """Such as "0, 2-3"."""
+    runs: list[list[int]] = []
+    for rank in sorted(set(ranks)):
+        if runs and rank == runs[-1][1] + 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MAX_RANGES])
+    more = sum(last - first + 1 for first, last in runs[_MAX_RANGES:])
+    return f"{text} and {more} more" if more else text
+
+
+def ranks_text(ranks: Iterable[int]) -> str:
+    """Such as "rank 1" or "ranks 0, 2-3"."""
+    distinct = set(ranks)
+    return f"{'rank' if len(distinct) == 1 else 'ranks'} {ranges_text(distinct)}"
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{seconds:.1f} s".replace(".0 ", " ") if seconds < 9.95 else f"{seconds:.0f} s"
+
+
+def signal_text(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def place_text(frame: Frame) -> str:
+    """Such as "train.py:88". A library's file keeps its package."""
+    _, in_library, path = frame.file.rpartition("-packages/")
+    return plain(f"{path if in_library else path.rpartition('/')[2]}:{frame.line}")
+
+
+def site_text(frame: Frame) -> str:
+    """Such as "train.py:88 in main: loss.backward()"."""
+    return f"{place_text(frame)} in {plain(frame.function)}" + (f": {plain(frame.source)}" if frame.source else "")
+
+
+def collective_text(collective: Collective) -> str:
+    """Such as "all_reduce #93"."""
+    return f"{plain(collective.op)} #{collective.seq}"
+
+
+def tensors_text(collective: Collective, *, outputs: bool = False) -> str:
+    """Such as "Float[64, 32]"."""
+    tensors = collective.outputs if outputs else collective.inputs
+    shown = ", ".join(f"{plain(tensor.dtype)}{list(tensor.sizes)}" for tensor in tensors[:3])
+    return f"{shown}, ..." if len(tensors) > 3 else shown
+
+
+def incident_text(incident: Incident) -> str:
+    """The block that the log and `supervisor incidents` print."""
+    head = f"attempt {incident.attempt}: {Incident.Kind.Name(incident.kind).lower()}: {incident.summary}"
+    lines = [head, *incident.details, *([f"hint: {incident.hint}"] if incident.hint else []), incident.outcome]
+    return "\n  ".join(map(plain, lines))

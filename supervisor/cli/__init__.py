@@ -1,0 +1,1 @@
+"""The `supervisor` command. It may use every other part, and nothing uses it."""

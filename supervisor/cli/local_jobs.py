@@ -1,0 +1,92 @@
+"""How the jobs of one machine are found: each has a folder with its sockets, locked while it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import shutil
+import stat
+import time
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+_VARIABLE = "NCCL_SUPERVISOR_RUNTIME_DIR"
+_SOCKET = "api.sock"
+_MAX_SOCKET_PATH = 107 - len("/0123456789ab/workers.sock")
+_STALE_AFTER_S = 60.0
+
+
+def root() -> Path:
+    # Not XDG_RUNTIME_DIR, which goes at logout, nor TMPDIR, which differs between a batch job and a login.
+    return Path(os.environ.get(_VARIABLE) or f"/tmp/nccl-supervisor-{os.getuid()}").absolute()
+
+
+def address(folder: Path) -> str:
+    return f"unix:{urllib.parse.quote(str(folder / _SOCKET))}"
+
+
+@contextlib.contextmanager
+def job_folder(job_id: str) -> Iterator[Path]:
+    folder = root() / job_id
+    try:
+        if len(os.fsencode(folder.parent)) > _MAX_SOCKET_PATH:
+            raise OSError(0, "the path is too long for a socket")
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _check_private(folder.parent)
+        _remove_stale()
+        folder.mkdir(mode=0o700)
+        lock = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise click.UsageError(
+            f"cannot use {folder.parent}: {error.strerror}. Set {_VARIABLE} to another folder."
+        ) from None
+    with contextlib.suppress(OSError):
+        fcntl.flock(lock, fcntl.LOCK_EX)  # It also keeps systemd's cleaner of /tmp away.
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(lock)
+
+
+def addresses() -> list[str]:
+    """Those of the supervisors that run on this machine, for this user."""
+    try:
+        _check_private(root())
+        return [
+            address(folder) for folder in sorted(root().iterdir()) if (folder / _SOCKET).exists() and _is_held(folder)
+        ]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise click.ClickException(f"cannot look for jobs in {root()}: {error.strerror}") from None
+
+
+def _check_private(folder: Path) -> None:
+    """In a folder that another user can change, a socket could be swapped for theirs."""
+    found = folder.lstat()
+    if found.st_uid != os.getuid() or folder.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise OSError(0, "another user owns it or may write to it")
+
+
+def _is_held(folder: Path) -> bool:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return True
+    finally:
+        os.close(fd)
+    return False
+
+
+def _remove_stale() -> None:
+    """A launcher that was killed leaves its folder behind."""
+    for socket in root().glob(f"*/{_SOCKET}"):
+        with contextlib.suppress(OSError):
+            if time.time() - socket.stat().st_mtime > _STALE_AFTER_S and not _is_held(socket.parent):
+                shutil.rmtree(socket.parent)

@@ -1,0 +1,58 @@
+"""The entry point: the group of commands, and the one place where errors become a line and an exit status."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from nccl_supervisor.agent.launch import LaunchError
+from nccl_supervisor.proto.text import plain
+from nccl_supervisor.supervisor.cli.collectives import collectives
+from nccl_supervisor.supervisor.cli.incidents import incidents
+from nccl_supervisor.supervisor.cli.run import run
+from nccl_supervisor.supervisor.cli.status import status
+
+USAGE_STATUS = 2
+
+
+@click.group(
+    commands=[run, status, incidents, collectives],
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(package_name="nccl-supervisor")
+@click.pass_context
+def supervisor(context: click.Context) -> None:
+    """Keep distributed PyTorch training running, and name the rank and line at fault when it breaks.
+
+    \b
+    Use it in place of torchrun:
+      supervisor run --nproc-per-node=8 --max-restarts=3 train.py
+    """
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(supervisor.main(prog_name="supervisor", standalone_mode=False))
+    except (click.NoSuchOption, click.BadOptionUsage, click.MissingParameter) as error:
+        command = error.ctx.command_path if error.ctx else "supervisor"
+        _fail(f"{error.format_message()} See `{command} --help`.", USAGE_STATUS)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except LaunchError as error:
+        _fail(str(error), USAGE_STATUS)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        os._exit(128 + signal.SIGPIPE)  # Python would try to flush the pipe once more, and complain.
+
+
+def _fail(message: str, exit_status: int) -> NoReturn:
+    click.echo(f"supervisor: {plain(message)}", err=True)
+    sys.exit(exit_status)

@@ -1,0 +1,54 @@
+"""Runs the rules on a snapshot. The order here is the order in which one cause outranks another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.core.limits import Limits
+from nccl_supervisor.supervisor.core.rules import crash, deadlock, hang, leaving, mismatch, network, stall, teardown
+from nccl_supervisor.supervisor.core.snapshot import Snapshot
+from nccl_supervisor.supervisor.core.verdict import Countdown, Finding, Verdict
+from nccl_supervisor.supervisor.core.waits import Waits
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    snapshot: Snapshot
+    waits: Waits
+    verdict: Verdict | None
+    countdowns: list[Countdown] = field(default_factory=list)
+
+
+def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
+    waits = Waits(snapshot)
+    if snapshot.failed:
+        return Diagnosis(snapshot, waits, _explain_failure(snapshot, waits, limits))
+    findings: list[Finding | None] = [
+        leaving.find(snapshot, waits),
+        deadlock.find(snapshot, waits),
+        *hang.find(snapshot, waits, limits),
+        *network.find(snapshot, waits, limits),
+        teardown.find(snapshot, waits, limits),
+        stall.find(snapshot, waits, limits),
+    ]
+    verdict = next((finding for finding in findings if isinstance(finding, Verdict)), None)
+    # A mismatch whose minority is still open waits for the other members, but no longer than anything else does.
+    if (clash := mismatch.find(snapshot, waits)) and (clash.proved or verdict):
+        verdict = clash
+    return Diagnosis(snapshot, waits, verdict, [finding for finding in findings if isinstance(finding, Countdown)])
+
+
+def _explain_failure(snapshot: Snapshot, waits: Waits, limits: Limits) -> Verdict:
+    timed_out = any(view.timed_out for view in snapshot.ranks.values())
+    return (
+        mismatch.find(snapshot, waits)
+        or crash.find(snapshot, beyond_doubt=True)
+        or leaving.find(snapshot, waits)
+        or hang.after_timeout(snapshot, waits, limits)
+        or crash.find(snapshot, beyond_doubt=False)
+        or (deadlock.verdict(snapshot, waits) if waits.cycle and timed_out else None)
+        or leaving.find_by_elimination(snapshot)
+        or network.after_error(snapshot, waits)
+        or Verdict(Incident.UNKNOWN, [], "a rank has failed, and the evidence does not say why", proved=False)
+    )

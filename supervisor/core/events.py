@@ -1,0 +1,41 @@
+"""What goes into the core, and what comes out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.proto.v1.supervisor_pb2 import AgentMessage, SupervisorMessage
+
+
+@dataclass(frozen=True)
+class Heard:
+    agent: str
+    message: AgentMessage
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed."""
+
+
+@dataclass(frozen=True)
+class LookWanted:
+    """A user has asked where the ranks are."""
+
+    deep: bool
+
+
+@dataclass(frozen=True)
+class Send:
+    agent: str
+    message: SupervisorMessage
+
+
+@dataclass(frozen=True)
+class Save:
+    report: Report
+
+
+Event = Heard | Tick | LookWanted
+Action = Send | Save

@@ -1,0 +1,86 @@
+"""Turns what a watch knows into the parts of a report."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look, RankObservation
+from nccl_supervisor.proto.v1.report_pb2 import Evidence, Incident, RankStatus
+from nccl_supervisor.supervisor.core.diagnosis import Diagnosis
+from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
+from nccl_supervisor.supervisor.core.watch import Watch
+
+MAX_INCIDENTS = 1000
+MAX_EVIDENCE_RANKS = 16
+MAX_EVIDENCE_BYTES = 4 << 20  # For all of a job's incidents together.
+_MAX_WAITS_FOR = 16
+
+_PHASES = {Heartbeat.STARTING: RankStatus.STARTING, Heartbeat.ENDED: RankStatus.ENDING}
+
+
+def rank_statuses(watch: Watch, diagnosis: Diagnosis | None, killed: set[int]) -> list[RankStatus]:
+    statuses = []
+    for rank, seen in watch.seen.items():
+        look = watch.looks.get(rank)
+        view = diagnosis.snapshot.ranks[rank] if diagnosis and rank in watch.running else None
+        waits = diagnosis.waits.of.get(rank, []) if diagnosis and view else []
+        awaited = itertools.chain.from_iterable(wait.awaited for wait in waits)
+        statuses.append(
+            RankStatus(
+                rank=rank,
+                node=watch.node_names[rank],
+                pid=seen.pid,
+                state=_state(seen, view, waiting=bool(waits), killed=rank in killed),
+                last_collective=look.collectives[-1] if look and look.collectives else None,
+                collectives_per_s=round(seen.collectives_per_s, 2),
+                waits_for=sorted(set(itertools.islice(awaited, _MAX_WAITS_FOR))),
+                site=view.site if view else None,
+                exit_status=seen.exit.status if seen.HasField("exit") else None,
+            )
+        )
+    return statuses
+
+
+def _state(seen: RankObservation, view: RankView | None, *, waiting: bool, killed: bool) -> RankStatus.State.ValueType:
+    if seen.HasField("exit"):
+        return RankStatus.EXITED if not seen.exit.status else RankStatus.KILLED if killed else RankStatus.CRASHED
+    if not seen.HasField("heartbeat"):
+        return RankStatus.UNWATCHED
+    if seen.stopped:
+        return RankStatus.STOPPED
+    if seen.paused or seen.traced or (view and view.look and view.look.doing == Look.DEBUGGING):
+        return RankStatus.PAUSED
+    if waiting:
+        return RankStatus.WAITING
+    return _PHASES.get(seen.heartbeat.phase, RankStatus.SILENT if seen.silent else RankStatus.RUNNING)
+
+
+def observation(view: RankView) -> RankObservation:
+    """The rank's latest observation, with its look if that is current."""
+    seen = RankObservation()
+    seen.CopyFrom(view.seen)
+    if view.look:
+        seen.look.CopyFrom(view.look)
+    else:
+        seen.ClearField("look")
+    return seen
+
+
+def evidence(snapshot: Snapshot, blamed: Sequence[int]) -> Evidence:
+    """The ranks at fault, then one from each line that the others stand at, then more of them."""
+    others = sorted(snapshot.ranks.keys() - set(blamed))
+    by_line = {(site.file, site.line): rank for rank in reversed(others) if (site := snapshot.ranks[rank].site)}
+    ranks = dict.fromkeys([*blamed[: MAX_EVIDENCE_RANKS // 2], *sorted(by_line.values()), *others, *blamed])
+    return Evidence(ranks=[observation(snapshot.ranks[rank]) for rank in itertools.islice(ranks, MAX_EVIDENCE_RANKS)])
+
+
+def make_room(incidents: list[Incident]) -> None:
+    """Keep a report within its limits. The first incident is often the one that explains the rest, so it stays."""
+    del incidents[1 : 1 + max(len(incidents) - MAX_INCIDENTS, 0)]
+    room = MAX_EVIDENCE_BYTES
+    for incident in [*incidents[-1:], *incidents[:-1][:1], *reversed(incidents[1:-1])]:
+        kept = incident.evidence.ranks
+        while kept and incident.evidence.ByteSize() > room:
+            del kept[-1]
+        room -= incident.evidence.ByteSize()

@@ -1,0 +1,82 @@
+"""`hang`, after the last collective: in `destroy_process_group` or in interpreter shutdown.
+
+Training is over, so nothing is started again. And since a kill could only lose the end of somebody's work, a
+rank that is working is left alone unless the user has set --busy-timeout.
+"""
+
+from __future__ import annotations
+
+import math
+
+from nccl_supervisor.proto.text import ranks_text, seconds_text
+from nccl_supervisor.proto.v1.observation_pb2 import Call, Heartbeat
+from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.core import limits as timing
+from nccl_supervisor.supervisor.core import phrases
+from nccl_supervisor.supervisor.core.limits import Limits
+from nccl_supervisor.supervisor.core.rules import hang
+from nccl_supervisor.supervisor.core.snapshot import DEFAULT_GROUP, RankView, Snapshot
+from nccl_supervisor.supervisor.core.verdict import Countdown, Finding, Verdict
+from nccl_supervisor.supervisor.core.waits import SETTLED_S, Waits
+
+_SHUTDOWN_HINT = "Look for a thread that is not a daemon, an atexit hook, or a group that was never destroyed."
+
+
+def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
+    alive = snapshot.alive
+    destroying = [view for view in alive if _is_destroying(view)]
+    ending = [view for view in alive if view.script_ended or _is_destroying(view)]
+    rest = [view for view in alive if not (view.script_ended or _is_destroying(view))]
+    if waits.all or not ending or any(view.seen.heartbeat.phase != Heartbeat.TRAINING for view in rest):
+        return None  # User code after a destroy is not timed.
+    if rest and not destroying:
+        return None
+    culprits = rest or ending
+    waited_s = max(_in_teardown_s(view) for view in destroying) if rest else min(map(_in_teardown_s, ending))
+    left_s = max(_time_left_s(view, waited_s, limits, awaited=bool(rest)) for view in culprits)
+    ranks, first = [view.rank for view in culprits], culprits[0]
+    if rest:
+        summary = f"{phrases.who(snapshot, ranks)} never reached destroy_process_group"
+    else:
+        place = "destroy_process_group" if destroying else "interpreter shutdown"
+        summary = f"{phrases.who(snapshot, ranks)} never came out of {place}"
+    details = [
+        f"{ranks_text(some)} {phrases.verb(some, 'is', 'are')} {hang.state(snapshot.ranks[some[0]])}{site}"
+        for some, site in phrases.by_site(snapshot, ranks)[: phrases.MAX_SIDES]
+    ]
+    if left_s > 0:
+        return Countdown(
+            ("teardown", first.rank), f"teardown has taken {seconds_text(waited_s)}; {details[0]}", waited_s, left_s
+        )
+    returned = all(_has_returned(view) for view in snapshot.ranks.values())
+    details.insert(0, f"training was over, and teardown has taken {seconds_text(waited_s)}")
+    hint = "" if destroying else _SHUTDOWN_HINT
+    return Verdict(Incident.HANG, ranks, summary, details, hint, in_teardown=True, scripts_returned=returned)
+
+
+def _is_destroying(view: RankView) -> bool:
+    call = view.call
+    settled = view.look is not None and view.look.parked_s >= SETTLED_S
+    return settled and call is not None and call.kind == Call.DESTROY and call.group in (DEFAULT_GROUP, "")
+
+
+def _in_teardown_s(view: RankView) -> float:
+    age_s = view.seen.ended_s if view.script_ended or view.look is None else view.look.parked_s
+    return min(age_s, view.timed_s)
+
+
+def _time_left_s(view: RankView, waited_s: float, limits: Limits, *, awaited: bool) -> float:
+    timeout_s = max((group.timeout_s for group in view.groups.values()), default=0.0)
+    busy_s = limits.busy_s(timeout_s)
+    return timing.time_left_s(
+        min(waited_s, view.timed_s),
+        timing.idle_for_s(view),
+        idle_limit_s=(limits.hang_timeout_s or busy_s) if awaited else limits.idle_s(timeout_s, None),
+        busy_limit_s=busy_s if limits.busy_timeout_s or _is_destroying(view) else math.inf,
+    )
+
+
+def _has_returned(view: RankView) -> bool:
+    if view.exited:
+        return view.seen.exit.status == 0
+    return view.look is not None and view.look.ending.HasField("status") and view.look.ending.status == 0

@@ -1,0 +1,144 @@
+"""Every rank of an attempt at one moment, as the rules see them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from nccl_supervisor.proto.v1.observation_pb2 import (
+    Call,
+    Collective,
+    Error,
+    Frame,
+    Group,
+    Heartbeat,
+    Look,
+    RankObservation,
+    RankRange,
+)
+
+DEFAULT_GROUP = "0"
+
+GroupKey = tuple[str, str]  # backend, name
+
+
+@dataclass(frozen=True)
+class RankView:
+    rank: int
+    node: str
+    seen: RankObservation
+    look: Look | None = None  # From the latest round of looks, or last words. Never an older one.
+    ended_at: float | None = None  # When the script or the process ended, on the supervisor's clock.
+    timed_s: float = math.inf  # Time since it was last paused, in a debugger or suspended: no age counts for more.
+
+    @property
+    def exited(self) -> bool:
+        return self.seen.HasField("exit")
+
+    @property
+    def watched(self) -> bool:
+        return self.seen.HasField("heartbeat")
+
+    @property
+    def script_ended(self) -> bool:
+        return self.seen.heartbeat.phase == Heartbeat.ENDED
+
+    @property
+    def placed(self) -> bool:
+        """Its groups and collectives are known as they are now."""
+        return self.look is not None and not self.look.stale
+
+    @property
+    def call(self) -> Call | None:
+        return self.look.call if self.look and self.look.HasField("call") else None
+
+    @property
+    def error(self) -> Error | None:
+        """The exception that ended the script, or that it was handling when it chose to exit with a failure."""
+        if self.look and self.look.HasField("error"):
+            return self.look.error
+        return self.handling if self.seen.exit.status else None
+
+    @property
+    def handling(self) -> Error | None:
+        return self.look.handling if self.look and self.look.HasField("handling") else None
+
+    @property
+    def is_victim(self) -> bool:
+        """It failed in a collective, as a rank does when a peer dies or does not come."""
+        return bool(self.seen.heartbeat.watchdog_error) or (self.error is not None and self.error.origin != Error.OWN)
+
+    @property
+    def timed_out(self) -> bool:
+        raised = self.error is not None and self.error.origin == Error.TIMEOUT
+        return raised or self.seen.heartbeat.watchdog_error == "TIMEOUT"
+
+    @property
+    def site(self) -> Frame | None:
+        """The line that best shows where the rank is, or was when it ended."""
+        candidates = [self.seen.dumped_site]
+        if self.error:
+            candidates.insert(0, self.error.site)
+        if self.look:
+            candidates += [
+                self.look.ending.site,
+                self.look.site if not self.script_ended or not self.exited else Frame(),
+            ]
+        return next((frame for frame in candidates if frame.file), None)
+
+    @functools.cached_property
+    def groups(self) -> dict[GroupKey, Group]:
+        return {(group.backend, group.name): group for group in self.look.groups} if self.look else {}
+
+    @functools.cached_property
+    def unfinished(self) -> list[Collective]:
+        """The first unfinished collective of each live group, and likewise of its sends and receives."""
+        firsts: dict[tuple[GroupKey, bool], Collective] = {}
+        for collective in self.look.collectives if self.look else ():
+            key, group = (group_key(collective), is_p2p(collective)), self.groups.get(group_key(collective))
+            if collective.state == Collective.FINISHED or group is None or group.destroyed:
+                continue
+            if key not in firsts or collective.state == Collective.UNKNOWN:  # Of these, only the last can be.
+                firsts[key] = collective
+        return list(firsts.values())
+
+    def creation(self, name: str) -> int:
+        """How many groups of this name it has made."""
+        return max((group.creation for (_, each), group in self.groups.items() if each == name), default=0)
+
+    def has_live_group(self, name: str) -> bool:
+        return any(each == name and not group.destroyed for (_, each), group in self.groups.items())
+
+    def entry(self, key: GroupKey, seq: int) -> Collective | None:
+        recorded = self.look.collectives if self.look else ()
+        return next((c for c in recorded if c.seq == seq and group_key(c) == key and not is_p2p(c)), None)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    ranks: Mapping[int, RankView]
+    failed: bool = False  # A rank has died or raised, so the attempt is over whatever the cause.
+
+    @property
+    def alive(self) -> list[RankView]:
+        return [view for view in self.ranks.values() if not view.exited]
+
+
+def group_key(collective: Collective) -> GroupKey:
+    return collective.backend, collective.group
+
+
+def is_p2p(collective: Collective) -> bool:
+    return bool(collective.sends_to or collective.receives_from)
+
+
+def members(ranges: Iterable[RankRange], world_size: int) -> frozenset[int]:
+    return _expand(tuple((each.start, min(each.stop, world_size), max(each.step, 1)) for each in ranges))
+
+
+@functools.lru_cache(maxsize=4096)
+def _expand(ranges: tuple[tuple[int, int, int], ...]) -> frozenset[int]:
+    # Cached, so that the thousands of members of one group share one set.
+    return frozenset(rank for bounds in ranges for rank in range(*bounds))
