@@ -50,6 +50,8 @@ class ActivityMeter:
 
     def note_progress(self, at: float) -> None:
         self._worked_at, self._sent_at = max(self._worked_at, at), max(self._sent_at, at)
+        if self._last and self._last[0] < at:  # The next comparison would credit this work to a later moment.
+            self._last = self._signs = None
 
     def is_due(self, now: float) -> bool:
         return self._last is None or now - self._last[0] >= _MIN_INTERVAL_S

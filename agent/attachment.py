@@ -1,17 +1,15 @@
-"""The agent's end of the sockets to the workers."""
+"""What the agent has heard from one worker."""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import json
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, cast
 
 from nccl_supervisor.agent.clock import Clock
-from nccl_supervisor.ncclext.messages import MAX_LINE_BYTES, AgentMessage, Hello, WorkerMessage
+from nccl_supervisor.agent.listener import Connection
+from nccl_supervisor.ncclext.messages import AgentMessage, WorkerMessage
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look
 
 _MAX_DUMP_BYTES = 1 << 20
@@ -20,8 +18,6 @@ _SILENT_AFTER_S = 1.5
 
 
 class Attachment:
-    """What one Python process has told us."""
-
     def __init__(self, pid: int, clock: Clock, on_news: Callable[[], None], warn: Callable[[str], None]) -> None:
         self.pid = pid
         self.thread_id = 0
@@ -35,7 +31,7 @@ class Attachment:
         self.dump = b""
         self.dump_grew_at = 0.0
         self.open_connections = 0
-        self._writer: asyncio.StreamWriter | None = None
+        self._connection: Connection | None = None
         self._clock = clock
         self._on_news = on_news
         self._warn = warn
@@ -45,7 +41,7 @@ class Attachment:
 
     @property
     def connected(self) -> bool:
-        return self._writer is not None
+        return self._connection is not None
 
     @property
     def silent(self) -> bool:
@@ -63,32 +59,30 @@ class Attachment:
         return max(last - first, 0) / max(self._clock.now() - first_at, 1e-3)
 
     def send(self, message: AgentMessage) -> None:
-        # A stopped worker reads nothing, and would find only stale requests when it goes on.
-        if self._writer and not self._writer.transport.get_write_buffer_size():
-            self._writer.write(json.dumps(message).encode() + b"\n")
+        if self._connection:
+            self._connection.send(message)
 
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, *, for_dumps: bool) -> None:
+    async def serve(self, connection: Connection, *, for_dumps: bool) -> None:
         self.open_connections += 1
         try:
-            await (self._read_dumps(reader) if for_dumps else self._read_messages(reader, writer))
+            await (self._read_dumps(connection) if for_dumps else self._read_messages(connection))
         finally:
             self.open_connections -= 1
             self._on_news()
 
-    async def _read_dumps(self, reader: asyncio.StreamReader) -> None:
-        while data := await reader.read(1 << 16):
+    async def _read_dumps(self, connection: Connection) -> None:
+        while data := await connection.read():
             self.dump, self.dump_grew_at = (self.dump + data)[-_MAX_DUMP_BYTES:], self._clock.now()
 
-    async def _read_messages(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._writer = writer
+    async def _read_messages(self, connection: Connection) -> None:
+        self._connection = connection
         try:
-            async for line in reader:
-                if line.endswith(b"\n"):  # A worker may be killed in the middle of a line.
-                    self._take(json.loads(line))
-        except (ValueError, TypeError) as error:
+            while line := await connection.read_line():
+                self._take(json.loads(line))
+        except (ValueError, TypeError, AttributeError) as error:
             self._warn(f"it is no longer watched, after a message that we cannot read: {error}")
         finally:
-            self._writer = None
+            self._connection = None
 
     def _take(self, message: WorkerMessage) -> None:
         now = self._heard_at = self._clock.now()
@@ -125,29 +119,3 @@ class Attachment:
 
 def _news(heartbeat: Heartbeat) -> object:
     return heartbeat.phase, heartbeat.seems_waiting, heartbeat.watchdog_error, heartbeat.collectives > 0
-
-
-class WorkerListener:
-    """Accepts the workers' connections, and hands each to the attachment that `find` names."""
-
-    def __init__(self, path: Path, find: Callable[[Hello], Attachment | None]) -> None:
-        self.path = path
-        self._find = find
-        self._server: asyncio.AbstractServer | None = None
-
-    async def listen(self) -> None:
-        """Call before each attempt: a cleaner of temporary folders may have removed the socket."""
-        if self._server is None or not self.path.exists():
-            self.close()
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._server = await asyncio.start_unix_server(self._accept, self.path, limit=MAX_LINE_BYTES, backlog=1024)
-
-    def close(self) -> None:
-        if self._server:
-            self._server.close()
-
-    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            hello: Hello = json.loads(await reader.readline())
-            if attachment := self._find(hello):
-                await attachment.serve(reader, writer, for_dumps=hello["for_dumps"])

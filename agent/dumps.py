@@ -17,17 +17,18 @@ class Dump(NamedTuple):
     stacks: list[Stack]
     site: Frame | None
     main: list[Place]
+    died_in_native_thread: bool = False
 
 
 def parse(text: str) -> Dump:
     """Reads source files, so it belongs on a thread."""
     threads: dict[str, list[Place]] = {}
-    faulted = None
+    fatal, faulted = "Fatal Python error" in text, None
     places: list[Place] = []
     for line in text.splitlines():
         if thread := _THREAD.match(line):
             places = threads[thread[2]] = []
-            if thread[1] == "Current thread" and "Fatal Python error" in text:
+            if thread[1] == "Current thread" and fatal:
                 faulted = places
         elif frame := _FRAME.match(line):
             places.append((frame[1], int(frame[2]) if frame[2].isdigit() else 0, frame[3]))
@@ -40,7 +41,7 @@ def parse(text: str) -> Dump:
         for name, stack in [("main", main), *others][: frames.MAX_THREADS]
     ]
     site = frames.site(faulted or main)
-    return Dump(stacks, Frame(**site) if site else None, main)
+    return Dump(stacks, Frame(**site) if site else None, main, died_in_native_thread=fatal and faulted is None)
 
 
 def _is_ours(place: Place) -> bool:

@@ -7,20 +7,20 @@ give up when its workers have ended and no order comes.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
+import itertools
 import signal
 import socket
 import uuid
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 
-from nccl_supervisor.agent.attachment import Attachment, WorkerListener
 from nccl_supervisor.agent.attempt import KILL_S, Attempt
 from nccl_supervisor.agent.clock import TICK_S, Clock
 from nccl_supervisor.agent.console import Console
 from nccl_supervisor.agent.environment import worker_environment
 from nccl_supervisor.agent.launch import Launch, LaunchError
+from nccl_supervisor.agent.listener import Connection, WorkerListener
 from nccl_supervisor.agent.logs import Logs
 from nccl_supervisor.agent.oom import OomWitness
 from nccl_supervisor.agent.process import ProcessTree
@@ -65,7 +65,7 @@ class Agent:
         self._clock = Clock()
         self._oom = OomWitness()
         self._store = StoreHost(launch, self._store_died)
-        self._listener = WorkerListener(folder / "workers.sock", self._find_attachment)
+        self._listener = WorkerListener(folder / "workers.sock", self._serve_worker)
         self._uplink = Uplink(supervisor, self._greet, self._obey)
         self._attempt: Attempt | None = None
         self._first_rank = 0
@@ -73,6 +73,7 @@ class Agent:
         self._stage: asyncio.Task[None] | None = None
         self._looking: asyncio.Task[None] | None = None
         self._look_id = 0
+        self._serials = itertools.count(1)
         self._news: set[Rank] = set()
         self._standing: pb.AgentMessage | None = pb.AgentMessage(ready=pb.Ready(store=self._store.address))
         self._leaving: pb.Leaving | None = None
@@ -177,7 +178,7 @@ class Agent:
             self._stand(pb.AgentMessage(ready=pb.Ready()))
 
     async def _start(self, start: pb.Start, attempt: Attempt) -> None:
-        await self._listener.listen()
+        self._listener.listen()
         self._first_rank, self._look_id = start.first_rank, 0
         if start.node_rank == 0:
             self._store.serve()
@@ -276,17 +277,16 @@ class Agent:
             size += batch[-1].ByteSize()
             if size >= _MAX_BATCH_BYTES or index == len(ranks):
                 look_id = self._look_id if index == len(ranks) else 0
-                self._send(pb.AgentMessage(observations=pb.Observations(ranks=batch, look_id=look_id)))
+                observations = pb.Observations(ranks=batch, look_id=look_id, serial=next(self._serials))
+                self._send(pb.AgentMessage(observations=observations))
                 batch, size = [], 0
 
     # From the workers
 
-    def _find_attachment(self, hello: WorkerHello) -> Attachment | None:
-        if self._attempt is None or hello["attempt"] != self._attempt.number:
-            return None
-        with contextlib.suppress(KeyError):
-            return self._attempt.ranks[hello["rank"]].attachment(int(hello["pid"]))
-        return None
+    async def _serve_worker(self, hello: WorkerHello, connection: Connection) -> None:
+        attempt = self._attempt
+        if attempt and hello["attempt"] == attempt.number and (rank := attempt.ranks.get(hello["rank"])):
+            await rank.attachment(int(hello["pid"])).serve(connection, for_dumps=hello["for_dumps"])
 
     def _warn(self, rank: int, text: str) -> None:
         self._say_once(f"rank {rank}: {plain(text)}", key=text)

@@ -138,6 +138,7 @@ class Rank:
                 self._dump = None
         if self._dump:
             seen.dumped_stacks.extend(self._dump.stacks)
+            seen.died_in_native_thread = self._dump.died_in_native_thread
             if self._dump.site:
                 seen.dumped_site.CopyFrom(self._dump.site)
         return seen
@@ -155,7 +156,7 @@ class Rank:
     async def _settle(self, status: int) -> None:
         """The exit is reported together with whatever the worker had still written."""
         await self._clock.until(lambda: not any(each.open_connections for each in self._attachments), _LAST_WORDS_S)
-        self._dump, worker = None, self.worker
+        self._dump, self._sent_look, worker = None, None, self.worker
         if worker and b"Fatal Python error" in worker.dump:
             await self._parse_dump(worker)
         if self.tree.error:

@@ -7,8 +7,10 @@ because a group that outlives `destroy_process_group` keeps its sockets and thre
 from __future__ import annotations
 
 import ctypes
+import io
 import json
 import os
+import pickle
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,6 +19,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar
 
+from nccl_supervisor.ncclext.frames import Place
 from nccl_supervisor.ncclext.messages import Call, rank_ranges
 
 _T = TypeVar("_T")
@@ -55,6 +58,13 @@ class GroupState:
     sequence_number: int  # Gloo counts sends and receives too; NCCL does not.
     timeout_s: float
     watchdog_error: str
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """For the one dump that torch offers only as a pickle. It comes from this process, and holds plain data."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(f"unexpected {module}.{name}")
 
 
 def in_c10d(file: str) -> bool:
@@ -116,6 +126,20 @@ class Torch:
             return []
         entries: list[dict[str, Any]] = self._dump(backend, entries=True, only_active=only_active).get("entries", [])
         return entries
+
+    def issuing_stacks(self) -> dict[int, list[Place]]:
+        """The Python stacks of NCCL's unfinished entries, by `record_id`."""
+
+        def read() -> dict[int, list[Place]]:
+            dumped = sys.modules["torch._C._distributed_c10d"]._dump_nccl_trace(True, True, True)
+            return {
+                entry["record_id"]: [(each["filename"], each["line"], each["name"]) for each in entry.get("frames", [])]
+                for entry in _PlainUnpickler(io.BytesIO(dumped)).load().get("entries", [])
+            }
+
+        # This dump imports torch._inductor, which takes seconds. DDP and the optimizers have done so already.
+        usable = "torch._inductor" in sys.modules and self._capture_relaxed
+        return self._guarded("find where collectives were issued", read, {}) if usable else {}
 
     def abort(self) -> bool:
         return self._guarded("abort communicators", lambda: _module()._abort_process_group() is None, False)

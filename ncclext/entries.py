@@ -73,6 +73,8 @@ def collective(unit: list[Entry], members: Sequence[int], *, timing: bool, block
         "sends_to": peers["send"],
         "receives_from": peers["recv"],
         "issued_at": last["time_created_ns"] / 1e9,
+        "site": last.get("site"),
+        "issued_in": last.get("issued_in", []),
     }
 
 

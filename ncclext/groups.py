@@ -6,13 +6,14 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from nccl_supervisor.ncclext import c10d, entries
+from nccl_supervisor.ncclext import c10d, entries, frames
 from nccl_supervisor.ncclext.entries import Entry
 from nccl_supervisor.ncclext.messages import Collective, Group, clip, rank_ranges
 
 RECENT = 8
 RECENT_WHEN_DEEP = 48
 MAX_GROUPS = 1024
+_ISSUING_FRAMES = 8
 
 # Reading entries holds the GIL, so it gets this share of the time, and may save up for a burst.
 _READING_SHARE = 0.01
@@ -109,7 +110,8 @@ class Groups:
 
     def read(self, *, rationed: bool) -> bool:
         """Bring the entries up to date. False if that was needed but the ration is used up."""
-        if self._is_read():
+        # With no record yet, a group may have come and gone between two polls. Only the entries show that.
+        if self._is_read() and self._records:
             self._refresh_queued()
             return True
         now = time.monotonic()
@@ -125,10 +127,14 @@ class Groups:
         self._read_marks, self._read_settled = self._marks, now - self._moved_at >= _SETTLED_S
         return True
 
-    def forget_read(self) -> None:
-        """A group may have come and gone between two polls, which only the entries show."""
-        if not self._records:
-            self._read_marks = None
+    def locate(self) -> None:
+        """Find the lines that issued the unfinished collectives. A rank on a GPU has long moved on from them."""
+        if waiting := self._unfinished_on_gpu():
+            stacks = self._torch.issuing_stacks()
+            for entry in waiting:
+                stack = stacks.get(entry["record_id"], [])
+                entry["site"] = frames.site(stack)
+                entry["issued_in"] = [frames.describe(*place) for place in stack[:_ISSUING_FRAMES]]
 
     def groups(self) -> list[Group]:
         return [self._group(key, record) for key, record in self._records.items()]
@@ -194,12 +200,15 @@ class Groups:
 
     def _refresh_queued(self) -> None:
         """The start of a send or receive moves no counter. Unfinished entries alone are cheap to read."""
-        records = [record for (backend, _), record in self._records.items() if backend == "nccl" and record.live]
-        waiting = [unit[-1] for record in records for unit in record.units if not entries.is_finished(unit)]
-        if waiting and not self._blocking_wait:
+        if waiting := self._unfinished_on_gpu():
             active = {entry["record_id"]: entry for entry in self._torch.entries("nccl", only_active=True)}
             for entry in waiting:
                 entry.update(active.get(entry["record_id"], {"state": "completed"}))
+
+    def _unfinished_on_gpu(self) -> list[Entry]:
+        records = [record for (backend, _), record in self._records.items() if backend == "nccl" and record.live]
+        units = [] if self._blocking_wait else [unit for record in records for unit in record.units]
+        return [unit[-1] for unit in units if not entries.is_finished(unit)]
 
     def _group(self, key: _Key, record: _Record) -> Group:
         state = record.state
@@ -246,4 +255,6 @@ def _first_collective(group: str) -> Collective:
         "sends_to": [],
         "receives_from": [],
         "issued_at": time.time(),
+        "site": None,
+        "issued_in": [],
     }

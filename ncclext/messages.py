@@ -66,6 +66,8 @@ class Collective(TypedDict):
     sends_to: list[int]
     receives_from: list[int]
     issued_at: float
+    site: Frame | None
+    issued_in: list[Frame]
 
 
 class Call(TypedDict, total=False):

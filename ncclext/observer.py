@@ -71,8 +71,9 @@ class Observer:
         }
 
     def look(self, request: LookRequest) -> Look:
-        self.groups.forget_read()
         current = self.groups.read(rationed=not request["evidence"])
+        if request["evidence"]:
+            self.groups.locate()
         stack = frames.walk(frames.main_frame())
         # The main thread may have gone on while the entries were read.
         stayed = bool(stack) and (id(stack[0].f_code), stack[0].f_lasti) == self._instruction

@@ -207,6 +207,8 @@ class Collective(google.protobuf.message.Message):
     SENDS_TO_FIELD_NUMBER: builtins.int
     RECEIVES_FROM_FIELD_NUMBER: builtins.int
     ISSUED_AT_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    ISSUED_IN_FIELD_NUMBER: builtins.int
     backend: builtins.str
     group: builtins.str
     """The group's name."""
@@ -229,6 +231,14 @@ class Collective(google.protobuf.message.Message):
 
     @property
     def receives_from(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def site(self) -> global___Frame:
+        """The line that issued it. Only in evidence, for an unfinished collective that Python code issued."""
+
+    @property
+    def issued_in(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Frame]:
+        """Likewise: the innermost frames of that stack, to show which part of torch issued it."""
+
     def __init__(
         self,
         *,
@@ -243,9 +253,11 @@ class Collective(google.protobuf.message.Message):
         sends_to: collections.abc.Iterable[builtins.int] | None = ...,
         receives_from: collections.abc.Iterable[builtins.int] | None = ...,
         issued_at: builtins.float = ...,
+        site: global___Frame | None = ...,
+        issued_in: collections.abc.Iterable[global___Frame] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "duration_ms", b"duration_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "backend", b"backend", "duration_ms", b"duration_ms", "group", b"group", "inputs", b"inputs", "issued_at", b"issued_at", "op", b"op", "outputs", b"outputs", "receives_from", b"receives_from", "sends_to", b"sends_to", "seq", b"seq", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "duration_ms", b"duration_ms", "site", b"site"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "backend", b"backend", "duration_ms", b"duration_ms", "group", b"group", "inputs", b"inputs", "issued_at", b"issued_at", "issued_in", b"issued_in", "op", b"op", "outputs", b"outputs", "receives_from", b"receives_from", "sends_to", b"sends_to", "seq", b"seq", "site", b"site", "state", b"state"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_duration_ms", b"_duration_ms"]) -> typing.Literal["duration_ms"] | None: ...
 
 global___Collective = Collective
@@ -670,6 +682,7 @@ class RankObservation(google.protobuf.message.Message):
     DUMPED_SITE_FIELD_NUMBER: builtins.int
     EXIT_FIELD_NUMBER: builtins.int
     ENDED_S_FIELD_NUMBER: builtins.int
+    DIED_IN_NATIVE_THREAD_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     silent: builtins.bool
@@ -683,6 +696,8 @@ class RankObservation(google.protobuf.message.Message):
     collectives_per_s: builtins.float
     ended_s: builtins.float
     """Time since the script or the process ended, whichever came first."""
+    died_in_native_thread: builtins.bool
+    """The fatal signal came from a thread that runs no Python."""
     @property
     def heartbeat(self) -> global___Heartbeat:
         """Absent while the rank is unwatched."""
@@ -720,9 +735,10 @@ class RankObservation(google.protobuf.message.Message):
         dumped_site: global___Frame | None = ...,
         exit: global___Exit | None = ...,
         ended_s: builtins.float | None = ...,
+        died_in_native_thread: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "collectives_per_s", b"collectives_per_s", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look", "paused", b"paused", "pid", b"pid", "rank", b"rank", "silent", b"silent", "stopped", b"stopped", "traced", b"traced"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look", "paused", b"paused", "pid", b"pid", "rank", b"rank", "silent", b"silent", "stopped", b"stopped", "traced", b"traced"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ended_s", b"_ended_s"]) -> typing.Literal["ended_s"] | None: ...
 
 global___RankObservation = RankObservation

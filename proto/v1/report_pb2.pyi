@@ -274,6 +274,7 @@ class Incident(google.protobuf.message.Message):
     OUTCOME_FIELD_NUMBER: builtins.int
     AT_FIELD_NUMBER: builtins.int
     RECOVERY_S_FIELD_NUMBER: builtins.int
+    ABORTED_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     kind: global___Incident.Kind.ValueType
     action: global___Incident.Action.ValueType
@@ -287,6 +288,8 @@ class Incident(google.protobuf.message.Message):
     """Unix time of the verdict."""
     recovery_s: builtins.float
     """From the verdict until every rank of the next attempt had been through a collective."""
+    aborted: builtins.int
+    """How many ranks aborted their NCCL communicators before they were killed."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks at fault, in order. Empty if the evidence names none."""
@@ -311,9 +314,10 @@ class Incident(google.protobuf.message.Message):
         outcome: builtins.str = ...,
         at: builtins.float = ...,
         recovery_s: builtins.float | None = ...,
+        aborted: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "recovery_s", b"recovery_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "outcome", b"outcome", "ranks", b"ranks", "recovery_s", b"recovery_s", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "outcome", b"outcome", "ranks", b"ranks", "recovery_s", b"recovery_s", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_s", b"_recovery_s"]) -> typing.Literal["recovery_s"] | None: ...
 
 global___Incident = Incident

@@ -144,8 +144,11 @@ class Observations(google.protobuf.message.Message):
 
     RANKS_FIELD_NUMBER: builtins.int
     LOOK_ID_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
     look_id: builtins.int
     """The last LookRequest that the node has finished answering."""
+    serial: builtins.int
+    """Counts this agent's messages, so that one from a broken stream cannot replace a newer one."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.observation_pb2.RankObservation]: ...
     def __init__(
@@ -153,8 +156,9 @@ class Observations(google.protobuf.message.Message):
         *,
         ranks: collections.abc.Iterable[nccl_supervisor.proto.v1.observation_pb2.RankObservation] | None = ...,
         look_id: builtins.int = ...,
+        serial: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["look_id", b"look_id", "ranks", b"ranks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["look_id", b"look_id", "ranks", b"ranks", "serial", b"serial"]) -> None: ...
 
 global___Observations = Observations
 

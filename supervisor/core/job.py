@@ -189,8 +189,7 @@ class Job:
 
     def _start(self, now: float) -> None:
         nodes = self._nodes
-        aborted = sum(node.ready.aborted for node in nodes.values() if node.ready)
-        self._journal.note_restart(aborted=aborted, killed=len(self._killed))
+        self._journal.note_restart(killed=len(self._killed))
         self.attempt = 0 if self.attempt is None else self.attempt + 1
         self.state, self._order, self._attempt_started_at, self._killed = Report.STARTING, None, now, set()
         agents = [agent for agent, node in nodes.items() for _ in range(node.hello.workers)]
@@ -255,6 +254,7 @@ class Job:
                 teardown = pb.Teardown(abort=safe, restart=self._ending is None)
                 self._stop_attempt(pb.SupervisorMessage(teardown=teardown), now, _TEARDOWN_S)
         elif all(node.ready for node in nodes):
+            self._journal.note_teardown(aborted=sum(node.ready.aborted for node in nodes if node.ready))
             backoff_s = 0.0 if self._ending else self._backoff_s()
             self.state, self._deadline = Report.WAITING, now + backoff_s
             if backoff_s:

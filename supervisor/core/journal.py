@@ -53,9 +53,14 @@ class Journal:
             notice.traceback, notice.traceback_rank = culprit.look.error.traceback, culprit.rank
         return notice
 
-    def note_restart(self, *, aborted: int, killed: int) -> None:
+    def note_teardown(self, *, aborted: int) -> None:
+        if aborted and self.incidents:
+            self.incidents[-1].aborted = aborted
+
+    def note_restart(self, *, killed: int) -> None:
         if self._recovering:
             incident = self._recovering[0]
+            aborted = incident.aborted
             ended = f"aborted {count_text(aborted, 'rank')}" if aborted else f"killed {count_text(killed, 'rank')}"
             restarted = f"restarted ({incident.attempt + 1} of {self._spec.max_restarts})"
             incident.outcome = f"{ended} and {restarted}" if aborted or killed else restarted

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from nccl_supervisor.proto.text import collective_text, plain, ranges_text, ranks_text, seconds_text, site_text
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Error, Group
-from nccl_supervisor.supervisor.core.snapshot import DEFAULT_GROUP, RankView, Snapshot, is_p2p
+from nccl_supervisor.supervisor.core.snapshot import DEFAULT_GROUP, RankView, Snapshot, group_key, is_p2p
 from nccl_supervisor.supervisor.core.waits import Wait
 
 MAX_SIDES = 4
@@ -68,20 +68,28 @@ def error_text(error: Error) -> str:
     return plain(f"{error.type}: {message}" if message else error.type)
 
 
-def by_site(snapshot: Snapshot, ranks: Iterable[int]) -> list[tuple[list[int], str]]:
-    """The ranks that stand at each line, and the words for it. The largest sets come first."""
+def by_site(snapshot: Snapshot, ranks: Iterable[int], like: Collective | None = None) -> list[tuple[list[int], str]]:
+    """The ranks at each line, and the words for it, the largest set first.
+
+    Given a collective, the line is that on which each rank issued its own of that number, if this is known.
+    """
     sites: dict[str, list[int]] = defaultdict(list)
     for rank in sorted(ranks):
-        sites[at(snapshot.ranks[rank])].append(rank)
+        view = snapshot.ranks[rank]
+        own = view.entry(group_key(like), like.seq) if like and not is_p2p(like) else None
+        sites[f" at {site_text(own.site)}" if own and own.site.file else at(view)].append(rank)
     return sorted(((ranks, site) for site, ranks in sites.items()), key=lambda pair: -len(pair[0]))
 
 
 def waiter_lines(snapshot: Snapshot, wait: Wait, *, name_it: bool = False) -> list[str]:
     lines = []
-    for ranks, site in by_site(snapshot, wait.waiters)[:2]:
+    for ranks, site in by_site(snapshot, wait.waiters, wait.collective)[:2]:
         views = [snapshot.ranks[rank] for rank in ranks]
         place = f" in {what(wait)}" if name_it else ""
-        target = f" for {ranks_text(wait.awaited)}" if name_it and wait.exact and wait.awaited else ""
+        names_peer = len(wait.members) == 2 and (wait.call is not None or (wait.collective and is_p2p(wait.collective)))
+        target = (
+            f" for {ranks_text(wait.awaited)}" if name_it and wait.exact and wait.awaited and not names_peer else ""
+        )
         if any(view.is_victim for view in views):
             lines.append(f"{ranks_text(ranks)} {'timed out' if views[0].timed_out else 'failed'}{place}{site}")
         else:

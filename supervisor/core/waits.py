@@ -31,6 +31,10 @@ class Wait:
     unsure: bool = False  # Some member did not say where it is, so `awaited` may lack it.
 
     @property
+    def seq(self) -> int:
+        return self.collective.seq if self.collective else 0
+
+    @property
     def timeout_s(self) -> float:
         """PyTorch's own, or 0 if unknown."""
         return self.group.timeout_s if self.group else self.call.timeout_s if self.call else 0.0

@@ -56,6 +56,8 @@ class Watch:
         self.changed = False  # In a way that the report shows. The reader resets it.
         self._owners = owners
         self._limits = limits
+        self._serials: dict[int, int] = {}
+        self._look_serials: dict[int, int] = {}
         self._ended_at: dict[int, float] = {}
         self._excused_at: dict[int, float] = {}
         self._suspects: set[int] = set()
@@ -95,7 +97,11 @@ class Watch:
     def observe(self, agent: str, observations: Observations, now: float) -> None:
         for seen in observations.ranks:
             if self._owners.get(seen.rank) == agent:
-                self._take(seen, now)
+                if seen.HasField("look") and observations.serial > self._look_serials.get(seen.rank, -1):
+                    self._look_serials[seen.rank], self.looks[seen.rank] = observations.serial, seen.look
+                if observations.serial > self._serials.get(seen.rank, -1):
+                    self._serials[seen.rank] = observations.serial
+                    self._take(seen, now)
         if self._round and observations.look_id == self._round.request.id:
             self._round.unanswered.discard(agent)
 
@@ -137,13 +143,9 @@ class Watch:
 
     def _take(self, seen: RankObservation, now: float) -> None:
         rank, before = seen.rank, self.seen[seen.rank]
-        if rank not in self.running:
-            return  # An exit is final, whatever arrives late.
         self.seen[rank], self._news = seen, True
         self.changed |= _shown(seen) != _shown(before)
-        debugging = seen.HasField("look") and seen.look.doing == Look.DEBUGGING
-        if seen.HasField("look"):
-            self.looks[rank] = seen.look
+        debugging = seen.look.doing == Look.DEBUGGING
         if seen.paused or seen.traced or debugging:
             self._excused_at[rank] = now
         if seen.HasField("ended_s"):

@@ -113,7 +113,7 @@ def _verdict(snapshot: Snapshot, waits: Waits, clocks: list[_Clock], ranks: list
     if waits.cycle.issuperset(ranks) and all(_waits_on_peers(snapshot.ranks[rank]) for rank in waits.cycle):
         return deadlock.verdict(snapshot, waits)
     direct = [clock for clock in clocks if not clock.left_s.keys().isdisjoint(ranks)]
-    clock = max(direct, key=lambda each: (each.wait.exact, -_seq(each.wait), each.waited_s))
+    clock = max(direct, key=lambda each: (each.wait.exact, -each.wait.seq, each.waited_s))
     wait, first = clock.wait, snapshot.ranks[min(clock.left_s.keys() & ranks)]
     if wait.collective and any(entry.state == Collective.QUEUED for entry in first.unfinished):
         summary = f"the GPU of {phrases.who(snapshot, ranks)} never started {phrases.what(wait)}"
@@ -126,10 +126,6 @@ def _verdict(snapshot: Snapshot, waits: Waits, clocks: list[_Clock], ranks: list
         details.append(f"{ranks_text(some)} {phrases.verb(some, 'is', 'are')} {state(snapshot.ranks[some[0]])}{site}")
     details += phrases.handling_lines(snapshot, ranks)
     return Verdict(Incident.HANG, ranks, summary, details, _hint(snapshot, first))
-
-
-def _seq(wait: Wait) -> int:
-    return wait.collective.seq if wait.collective else 0
 
 
 def _waits_on_peers(view: RankView) -> bool:

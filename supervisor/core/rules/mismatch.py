@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+import re
+import signal
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from nccl_supervisor.proto.text import plain, ranks_text, tensors_text
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, Group, Look
@@ -17,14 +19,26 @@ from nccl_supervisor.supervisor.core.waits import Wait, Waits
 
 # Gather, scatter and all-to-all differ from rank to rank by right.
 _SAME_SIZE_EVERYWHERE = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}
+_DTYPE_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
 # After an error on Gloo, the collectives behind the bad one fail with it.
 _LOOK_BACK = 8
+_COLLECTIVE_CODE = re.compile(r"/torch/(distributed|autograd|nn/parallel)/")
 
-_OP_HINT = "Every rank must issue the same collectives in one order. Look for uneven data, a skipped step, or a "
-_OP_HINT += "collective under `if rank == 0`."
+_OP_HINT = (
+    "Every rank must issue the same collectives in one order. "
+    "Look for uneven data, a skipped step, or a collective under `if rank == 0`."
+)
 _DDP_HINT = "A forward pass through the DDP wrapper is a collective. To evaluate on one rank, call `model.module`."
 _SIZE_HINT = "The tensors must agree in size and dtype. Look for a branch or a module that only some ranks run."
 _RAISED_HINT = "Fix the exception. A collective in `finally` or `except` runs on the failing rank alone."
+
+
+@dataclass
+class _Side:
+    """Ranks that agree with each other."""
+
+    entry: Collective | None  # None for ranks that Gloo aborted, which leave no record.
+    ranks: list[int]
 
 
 def find(snapshot: Snapshot, waits: Waits) -> Verdict | None:
@@ -34,23 +48,25 @@ def find(snapshot: Snapshot, waits: Waits) -> Verdict | None:
         # Survivors of a crash go their own ways, and their collectives then differ.
         if any(crash.has_crashed(view) and crash.is_beyond_doubt(view) and view.rank not in entries for view in views):
             continue
-        if len(sides := _sides(entries)) > 1:
+        sides = _sides(entries)
+        is_last = wait.collective is not None and seq == wait.collective.seq
+        if sides and group.backend == "gloo" and (is_last or len(sides) > 1):
+            _add_overrun(sides, [view.rank for view in views if _was_overrun(view)])
+        if len(sides) > 1:
+            sides.sort(key=lambda side: (-len(side.ranks), side.ranks))
             absent = sum(view.rank not in entries and not view.exited for view in views)
-            return _verdict(snapshot, f"#{seq} of {phrases.group_name(group, wait.members)}", entries, sides, absent)
+            return _verdict(snapshot, f"#{seq} of {phrases.group_name(group, wait.members)}", sides, absent)
     return None
 
 
 def _suspect_places(snapshot: Snapshot, waits: Waits) -> Iterator[tuple[Wait, Group, int]]:
-    for wait in sorted(
-        [*waits.all, *waits.unconfirmed], key=lambda each: each.collective.seq if each.collective else 0
-    ):
+    for wait in sorted([*waits.all, *waits.unconfirmed], key=lambda each: each.seq):
         if wait.collective and wait.group and not is_p2p(wait.collective):
             views = [snapshot.ranks[rank] for rank in wait.waiters]
-            last = wait.collective.seq
             if any(view.error for view in views):
-                yield from ((wait, wait.group, seq) for seq in range(max(last - _LOOK_BACK, 1), last + 1))
+                yield from ((wait, wait.group, seq) for seq in range(max(wait.seq - _LOOK_BACK, 1), wait.seq + 1))
             elif wait.collective.state != Collective.UNKNOWN or any(_is_blocked(view) for view in views):
-                yield wait, wait.group, last
+                yield wait, wait.group, wait.seq
 
 
 def _is_blocked(view: RankView) -> bool:
@@ -61,53 +77,82 @@ def _entry(view: RankView, group: Group, seq: int) -> Collective | None:
     entry = view.entry((group.backend, group.name), seq) if view.placed else None
     if entry is None or entry.state == Collective.CONNECTING or entry.op == "coalesced":
         return None
-    cleaning_up = view.is_victim and view.error is not None and view.error.failed_again
-    cleaning_up |= (
-        view.error is None and view.handling is not None and view.handling.origin != Error.OWN and bool(view.unfinished)
-    )
-    return None if cleaning_up and entry == phrases.last_collective(view) else entry
+    return None if _is_cleaning_up(view) and entry == phrases.last_collective(view) else entry
 
 
-def _sides(entries: dict[int, Collective]) -> list[list[int]]:
-    """The ranks that agree with each other, the largest side first."""
+def _is_cleaning_up(view: RankView) -> bool:
+    """It issued its last collective while handling the failure of another, so that one proves nothing."""
+    if view.error:
+        return view.error.origin != Error.OWN and view.error.failed_again
+    return view.handling is not None and view.handling.origin != Error.OWN and bool(view.unfinished)
+
+
+def _sides(entries: dict[int, Collective]) -> list[_Side]:
     ops = {entry.op for entry in entries.values()}
     by_size = len(ops) == 1 and ops <= _SAME_SIZE_EVERYWHERE
-    sides: dict[object, list[int]] = defaultdict(list)
+    sides: dict[object, _Side] = {}
     for rank, entry in entries.items():
         elements = sum(math.prod(tensor.sizes) for tensor in entry.inputs)
         dtypes = frozenset(tensor.dtype for tensor in entry.inputs)
-        sides[(elements, dtypes) if by_size else entry.op.removesuffix("_coalesced")].append(rank)
-    return sorted(sides.values(), key=lambda ranks: (-len(ranks), ranks))
+        key = (elements, dtypes) if by_size else entry.op.removesuffix("_coalesced")
+        sides.setdefault(key, _Side(entry, [])).ranks.append(rank)
+    return list(sides.values())
 
 
-def _verdict(
-    snapshot: Snapshot, place: str, entries: dict[int, Collective], sides: list[list[int]], absent: int
-) -> Verdict:
-    tie = len(sides[0]) == len(sides[1])
-    ranks = sorted(rank for side in (sides if tie else sides[1:]) for rank in side)
-    same_op = len({entry.op for entry in entries.values()}) == 1
+def _was_overrun(view: RankView) -> bool:
+    """Gloo's own thread aborts a process that is sent more than its tensor holds."""
+    seen = view.seen
+    if seen.exit.status != -signal.SIGABRT or not seen.died_in_native_thread or seen.heartbeat.error_handling:
+        return False
+    innermost = seen.dumped_stacks[0].frames[:1] if seen.dumped_stacks else []
+    return any(_COLLECTIVE_CODE.search(frame.file) or ".wait(" in frame.source for frame in innermost)
 
-    def called(side: list[int]) -> str:
-        entry = entries[side[0]]
-        return f"{plain(entry.op)} on {tensors_text(entry)}" if same_op else plain(entry.op)
 
-    odd, usual = sides[1], sides[0]
-    summary = f"{phrases.who(snapshot, odd)} called {called(odd)} as {place}"
-    summary += f", where {ranks_text(usual)} called {called(usual)}"
-    details = []
-    for side in [*sides[1:], usual][-phrases.MAX_SIDES :]:
-        some, site = phrases.by_site(snapshot, side)[0]
-        details.append(
-            f"{ranks_text(some)} called {called(side)} and {phrases.verb(some, 'is', 'are')}{site or ' gone'}"
-        )
+def _add_overrun(sides: list[_Side], ranks: list[int]) -> None:
+    if ranks and len(sides) == 1:
+        sides.append(_Side(None, ranks))
+    elif ranks:
+        smallest = min(sides, key=lambda side: _bytes(side.entry))
+        smallest.ranks = sorted(smallest.ranks + ranks)
+
+
+def _bytes(entry: Collective | None) -> int:
+    tensors = entry.inputs if entry else []
+    return sum(math.prod(tensor.sizes) * _DTYPE_BYTES.get(tensor.dtype, 1) for tensor in tensors)
+
+
+def _verdict(snapshot: Snapshot, place: str, sides: list[_Side], absent: int) -> Verdict:
+    usual, odd = sides[:2]
+    ranks = sorted(rank for side in (sides if len(usual.ranks) == len(odd.ranks) else sides[1:]) for rank in side.ranks)
+    ops = {plain(side.entry.op) for side in sides if side.entry}
+
+    def called(side: _Side) -> str:
+        if side.entry is None:
+            return f"{min(ops)} on a smaller tensor"
+        return f"{min(ops)} on {tensors_text(side.entry)}" if len(ops) == 1 else plain(side.entry.op)
+
+    summary = f"{phrases.who(snapshot, odd.ranks)} called {called(odd)} as {place}"
+    summary += f", where {ranks_text(usual.ranks)} called {called(usual)}"
+    details = [_side_line(snapshot, side, called(side)) for side in [*sides[1 : phrases.MAX_SIDES], usual]]
+    if overrun := [rank for side in sides for rank in side.ranks if _was_overrun(snapshot.ranks[rank])]:
+        details.append(f"{ranks_text(overrun)} died of SIGABRT there, as Gloo does when it is sent too much")
     raised = phrases.handling_lines(snapshot, ranks)
-    ddp_buffers = any(entries[rank].op == "broadcast" and _in_ddp_forward(snapshot.ranks[rank]) for rank in ranks)
-    hint = _RAISED_HINT if raised else _DDP_HINT if ddp_buffers else _SIZE_HINT if same_op else _OP_HINT
+    ddp_buffers = "broadcast" in ops and any(_in_ddp_forward(snapshot.ranks[rank]) for rank in ranks)
+    hint = _RAISED_HINT if raised else _DDP_HINT if ddp_buffers else _SIZE_HINT if len(ops) == 1 else _OP_HINT
     # Members that have yet to arrive could still turn the minority into the majority.
-    decided = absent == 0 or len(sides[0]) - len(sides[1]) > absent
+    decided = absent == 0 or len(usual.ranks) - len(odd.ranks) > absent
     return Verdict(Incident.MISMATCH, ranks, summary, [*details, *raised], hint, proved=decided)
 
 
+def _side_line(snapshot: Snapshot, side: _Side, called: str) -> str:
+    some, site = phrases.by_site(snapshot, side.ranks, side.entry)[0]
+    view = snapshot.ranks[some[0]]
+    called_there = view.call or view.exited or (side.entry and side.entry.site.file)
+    link = "" if called_there or not site else f" and {phrases.verb(some, 'stands', 'stand')}"
+    return f"{ranks_text(some)} called {called}{link}{site}"
+
+
 def _in_ddp_forward(view: RankView) -> bool:
-    frames = view.look.stacks[0].frames if view.look and view.look.stacks else ()
-    return any(frame.function == "_pre_forward" and frame.file.endswith("parallel/distributed.py") for frame in frames)
+    frames = [frame for entry in view.unfinished for frame in entry.issued_in]
+    frames += view.look.stacks[0].frames if view.look and view.look.stacks else []
+    return any(frame.function == "forward" and frame.file.endswith("parallel/distributed.py") for frame in frames)

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PYTHON
+
+.PHONY: demo test lint stubs
+
+demo: .venv/.demo
+	$(BIN)/python examples/demo.py
+
+# Most tests wait for workers rather than compute, so a few at a time fit on two cores.
+test: .venv/.test
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+lint: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	scripts/stubs.sh --check
+
+stubs:
+	scripts/stubs.sh
+
+.venv/.demo: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 numpy --editable .
+	touch $@
+
+.venv/.test: .venv/.demo
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[test,lint]'
+	touch $@

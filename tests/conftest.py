@@ -1,0 +1,33 @@
+import functools
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.sandbox import Sandbox  # noqa: E402
+
+
+@functools.cache
+def has_gpu():
+    if not Path("/dev/nvidiactl").exists():
+        return False
+    check = "import sys, torch; sys.exit(not (torch.cuda.is_available() and torch.distributed.is_nccl_available()))"
+    return subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    # Not under tmp_path, which is too long for the path of a socket.
+    with tempfile.TemporaryDirectory(prefix="nccl-test-", dir="/tmp") as runtime_folder:
+        made = Sandbox(tmp_path, runtime_folder)
+        yield made
+        made.close()

@@ -1,0 +1,178 @@
+"""Each fault that users report, with real workers: its kind, its ranks, and the words that a person needs."""
+
+import re
+from dataclasses import dataclass
+
+import pytest
+
+from support.sandbox import BACKENDS, NEVER, SCRIPTS
+
+# A fault that can be proved must not wait for a timeout, nor an idle rank for the busy one.
+PROOF = [f"--hang-timeout={NEVER}", f"--busy-timeout={NEVER}"]
+IDLE = ["--hang-timeout=2", f"--busy-timeout={NEVER}"]
+
+
+@dataclass
+class Fault:
+    story: str
+    kind: str
+    ranks: list
+    words: list
+    flags: list
+    world: int = 2
+    backends: tuple = ("gloo", "nccl")
+
+
+STEP_4 = "all_reduce #4 of the default group"
+FAULTS = [
+    Fault("killed", "crash", [1], ["killed by SIGKILL", "no evidence that memory ran out"], PROOF),
+    Fault("segfault", "crash", [1], ["SIGSEGV", "in segfault: ctypes.string_at(0)"], PROOF),
+    Fault("aborts", "crash", [1], ["SIGABRT", "os.abort()"], PROOF),
+    Fault("raises_and_lives_on", "crash", [1], ["raised ValueError: bad batch", "faults.py:"], PROOF),
+    Fault("raises_and_destroys", "crash", [1], ["raised ValueError: bad batch", "in raises_and_destroys"], PROOF),
+    Fault("exits_and_so_do_its_victims", "crash", [1], ["status 3", "sys.exit(3)"], PROOF),
+    Fault("cuda_out_of_memory", "crash", [1], ["CUDA ran out of memory"], PROOF, backends=("nccl",)),
+    Fault("vanishes", "exit", [1], ["exited with status 0", STEP_4], PROOF),
+    Fault("returns_early", "exit", [1], [STEP_4, "in returns_early: sys.exit()"], PROOF),
+    Fault("destroys_early", "exit", [1], ["destroyed its group", STEP_4], PROOF),
+    Fault("leaves_before_init", "exit", [1], ["never reached"], PROOF),
+    Fault("runs_out_of_batches", "mismatch", [1], ["barrier as #8", "dist.barrier()", "uneven data"], PROOF, 3),
+    Fault("skips_a_batch", "mismatch", [1], ["all_gather as #8", "a skipped step"], PROOF, 3),
+    Fault("lone_barrier", "mismatch", [0], ["in lone_barrier: dist.barrier()", "dist.all_reduce(gradient"], PROOF, 3),
+    Fault("evaluates_through_ddp", "mismatch", [0], ["called broadcast", "model.module"], PROOF, 3),
+    Fault("fsdp_skips_a_module", "mismatch", [1], ["all_gather on Float[3104]", "only some ranks run"], PROOF, 3),
+    Fault("wrong_size", "mismatch", [1], ["Float[512]", "Float[256]"], PROOF, 3),
+    Fault("too_small", "mismatch", [1], ["Float[256]", "in too_small"], PROOF, 3),
+    Fault("wrong_dtype", "mismatch", [1], ["Double[256]", "Float[256]"], PROOF, 3),
+    Fault("barrier_in_finally", "mismatch", [1], ["had raised ValueError: bad batch", "Fix the exception"], PROOF, 3),
+    Fault("crossed_groups", "deadlock", [1], ["all_reduce #2 of group 1 (ranks 0-2)", STEP_4], PROOF, 3),
+    Fault("both_receive", "deadlock", [1, 2], ["a receive from rank 2", "One side must send"], PROOF, 3),
+    Fault("both_receive_by_handle", "deadlock", [0, 1], ["One side must send"], IDLE),
+    Fault("idle", "hang", [1], [f"never reached {STEP_4}", "is idle at faults.py:", "threading.Event().wait()"], IDLE),
+    Fault("stuck_loader", "hang", [1], ["is waiting for data", "in stuck_loader", "DataLoader worker"], IDLE),
+    Fault("stale_lock", "hang", [1], ["is idle", "in wait_for_file"], IDLE),
+    Fault("holds_the_gil", "hang", [1], ["with the GIL held", "PyDLL(None).sleep(3600)"], IDLE),
+    Fault("stopped", "hang", [1], ["rank 1 is stopped"], IDLE),
+    Fault("stuck_in_the_store", "hang", [1], ['store.get("never set")'], IDLE),
+    Fault("waiters_free_memory", "hang", [1], [STEP_4, "empty_cache()"], IDLE, backends=("nccl",)),
+    Fault("never_inits", "hang", [1], ["never reached", "is idle"], IDLE),
+    Fault("never_makes_the_group", "hang", [1], ["never reached", "ranks 0-1", "step(dist.new_group())|in step"], IDLE),
+    Fault("chain", "hang", [3], ["of group 2 (ranks 2-3)", "a receive from rank 2"], IDLE, 4),
+    Fault("group_times_out_first", "hang", [1], ["rank 0 timed out", "PyTorch's own timeout"], PROOF),
+    Fault("destroy_never_returns", "hang", [1], ["never came out of destroy_process_group"], IDLE),
+    Fault("cut_link", "network", [], ["no rank is to blame"], PROOF),
+    Fault("everyone_idle", "stall", [], ["every rank has been idle", "in stuck"], [*PROOF, "--stall-timeout=2"]),
+]
+
+
+def cases():
+    for fault in FAULTS:
+        for backend in fault.backends:
+            marks = [pytest.mark.gpu] if backend == "nccl" else []
+            yield pytest.param(fault, backend, id=f"{fault.story}-{backend}", marks=marks)
+
+
+def play(sandbox, story, backend, flags, world=2, **options):
+    return sandbox.start(f"--nproc-per-node={world}", *flags, SCRIPTS / "faults.py", story, backend, **options)
+
+
+def only_incident(job):
+    assert len(job.acted_on) == 1, job.log
+    return job.acted_on[0]
+
+
+def printed_incident(job):
+    return job.stderr[job.stderr.index("supervisor: attempt 0:") :]
+
+
+@pytest.mark.parametrize(("fault", "backend"), list(cases()))
+def test_the_cause_is_named(sandbox, fault, backend):
+    job = play(sandbox, fault.story, backend, fault.flags, fault.world).finish(1)
+
+    incident = only_incident(job)
+    assert (incident["kind"], incident["ranks"], incident["action"]) == (fault.kind, fault.ranks, "fail"), job.log
+    for words in fault.words:
+        assert any(choice in printed_incident(job) for choice in words.split("|")), job.log
+    assert "cannot " not in "".join(re.findall("supervisor: rank.*", job.stderr)), job.log
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_busy_rank_gets_the_busy_timeout(sandbox, backend):
+    job = play(sandbox, "spins", backend, ["--hang-timeout=1", "--busy-timeout=20"]).finish(1)
+
+    incident = only_incident(job)
+    assert (incident["kind"], incident["ranks"]) == ("hang", [1])
+    assert re.search(r"rank 0 has waited 2\d s .*\n  rank 1 is working at rig.py:\d+ in burn", job.stderr), job.log
+    assert re.search(r"waited 1\d s for rank 1 in all_reduce #4 .* \(acting in", job.stderr), job.log
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_never_starts_the_collective(sandbox):
+    job = play(sandbox, "gpu_never_starts", "nccl", ["--hang-timeout=2", "--busy-timeout=20"], 3).finish(1)
+
+    assert only_incident(job)["ranks"] == [1]
+    assert re.search(f"hang: the GPU of rank 1 on .* never started {STEP_4}", job.stderr), job.log
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_culprits_traceback_is_printed_once(sandbox, backend):
+    job = play(sandbox, "raises", backend, PROOF).finish(1)
+
+    assert job.stderr.count("[rank1]: ValueError: bad batch") == 1, job.log
+    assert "--max-restarts is 0" in job.stderr
+    shown = sandbox.command("incidents").stdout
+    assert re.search(r"rank 1's traceback:\n +Traceback(.|\n)*in raises\n", shown), shown
+
+
+def test_a_traceback_that_went_to_a_file_is_printed_too(sandbox):
+    job = play(sandbox, "raises", "gloo", [*PROOF, "--redirects=3", "--log-dir=logs"]).finish(1)
+
+    assert job.stderr.count("[rank1]: ValueError: bad batch") == 1, job.log
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_hang_in_shutdown_ends_the_job_well_and_trains_nothing_again(sandbox, backend):
+    job = play(sandbox, "never_shuts_down", backend, [*IDLE, "--max-restarts=3"]).finish(0)
+
+    incident = only_incident(job)
+    assert (incident["kind"], incident["ranks"], incident["action"]) == ("hang", [1], "none")
+    assert "interpreter shutdown" in incident["summary"]
+    assert (job.report["state"], job.report["attempt"]) == ("succeeded", 0)
+
+
+def test_a_hang_in_shutdown_does_not_hide_a_failure(sandbox):
+    job = play(sandbox, "fails_and_never_shuts_down", "gloo", [*IDLE, "--max-restarts=3"]).finish(1)
+
+    assert (only_incident(job)["action"], job.report["attempt"]) == ("fail", 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_straggler_is_reported_with_its_cost_and_left_alone(sandbox, backend):
+    job = play(sandbox, "slow_rank", backend, PROOF)
+    job.wait_for(lambda: "straggler" in job.stderr, "the straggler's report")
+    (sandbox.folder / "finish").touch()
+    job.finish(0)
+
+    [incident] = job.report["incidents"]
+    assert (incident["kind"], incident["ranks"], incident["action"]) == ("straggler", [1], "none")
+    assert int(re.search(r"costs about (\d+)% of the job's time", incident["summary"])[1]) > 30
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"])
+@pytest.mark.parametrize(("story", "kind", "ranks"), [("idle", "hang", [1]), ("lone_barrier", "mismatch", [0])])
+def test_blocking_wait_takes_precedence_and_faults_are_still_named(sandbox, name, story, kind, ranks):
+    env = {name: "1", name.replace("BLOCKING_WAIT", "ASYNC_ERROR_HANDLING"): "1"}
+    job = play(sandbox, story, "nccl", IDLE, 3, env=env).finish(1)
+
+    assert (only_incident(job)["kind"], only_incident(job)["ranks"]) == (kind, ranks), job.log
+    assert job.stderr.count("supervisor: blocking wait is set and takes precedence") == 1
+    assert "NCCL error handling: blocking wait" in sandbox.command("status", job.report["job"]).stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("story", "state"), [("cut_link", "COMM_ERROR"), ("group_times_out_first", "TIMEOUT")])
+def test_the_watchdogs_report_becomes_evidence(sandbox, story, state):
+    job = play(sandbox, story, "nccl", PROOF).finish(1)
+
+    assert state in {seen["heartbeat"]["watchdog_error"] for seen in only_incident(job)["evidence"]["ranks"]}

@@ -1,0 +1,374 @@
+"""Jobs that go wrong. Rank 1 is the guilty one unless a story says otherwise."""
+
+import atexit
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import psutil
+from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, say, start, step, torch, wait_for_file
+
+GUILTY = RANK == 1
+
+
+def stuck():
+    threading.Event().wait()
+
+
+def when_guilty(fault):
+    def story():
+        start()
+        if GUILTY:
+            fault()
+
+    return story
+
+
+# crash
+
+
+@when_guilty
+def killed():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@when_guilty
+def segfault():
+    ctypes.string_at(0)
+
+
+@when_guilty
+def aborts():
+    os.abort()
+
+
+@when_guilty
+def raises():
+    raise ValueError("bad batch")
+
+
+@when_guilty
+def raises_and_lives_on():
+    atexit.register(stuck)
+    sys.excepthook = lambda *_: None
+    raise ValueError("bad batch")
+
+
+def raises_and_destroys():
+    start()
+    try:
+        if GUILTY:
+            raise ValueError("bad batch")
+        step()
+    finally:
+        dist.destroy_process_group()
+
+
+def exits_and_so_do_its_victims():
+    start()
+    if GUILTY:
+        sys.exit(3)
+    try:
+        step()
+    except RuntimeError:
+        sys.exit(1)
+
+
+@when_guilty
+def cuda_out_of_memory():
+    torch.empty(1 << 42, device=DEVICE)
+
+
+# exit
+
+
+@when_guilty
+def vanishes():
+    os._exit(0)
+
+
+@when_guilty
+def returns_early():
+    sys.exit()
+
+
+@when_guilty
+def destroys_early():
+    dist.destroy_process_group()
+    stuck()
+
+
+def leaves_before_init():
+    if GUILTY:
+        sys.exit(0)
+    start()
+
+
+# mismatch
+
+
+def runs_out_of_batches():
+    start()
+    for _ in range(4 if GUILTY else 5):
+        step()
+    dist.barrier()
+
+
+def skips_a_batch():
+    start()
+    for batch in range(5):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            if GUILTY and batch == 2:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            step()
+    dist.all_gather_object([None] * dist.get_world_size(), {"loss": 1.0})
+
+
+def lone_barrier():
+    start()
+    if RANK == 0:
+        dist.barrier()
+
+
+def evaluates_through_ddp():
+    start()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(256).to(DEVICE))
+    for _ in range(2):
+        model(ones((4, 256))).sum().backward()
+    if RANK == 0:
+        with torch.no_grad():
+            model(ones((4, 256))).sum().item()
+
+
+def fsdp_skips_a_module():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.optional, self.head = torch.nn.Linear(96, 96), torch.nn.Linear(96, 6)
+
+        def forward(self, batch):
+            return self.head(batch if GUILTY else self.optional(batch))
+
+    start()
+    model, mesh = Model().to(DEVICE), init_device_mesh(DEVICE.type, (dist.get_world_size(),))
+    for module in (model.optional, model.head, model):
+        fully_shard(module, mesh=mesh)
+    model(ones((2, 96))).sum().item()
+
+
+def wrong_size():
+    start()
+    dist.all_reduce(ones(512 if GUILTY else 256))
+
+
+def too_small():
+    start()
+    dist.all_reduce(ones(128 if GUILTY else 256))
+
+
+def wrong_dtype():
+    start()
+    dist.all_reduce(ones(dtype=torch.float64 if GUILTY else torch.float32))
+
+
+def barrier_in_finally():
+    start()
+    try:
+        if GUILTY:
+            raise ValueError("bad batch")
+        step()
+    finally:
+        dist.barrier()
+
+
+# deadlock
+
+
+def crossed_groups():
+    start()
+    other = dist.new_group()
+    step(other)
+    for group in (other, None) if GUILTY else (None, other):
+        step(group)
+
+
+def both_receive():
+    start()
+    if RANK in (1, 2):
+        message = ones()
+        dist.recv(message, 3 - RANK)
+        message[0].item()
+
+
+def both_receive_by_handle():
+    start()
+    message = ones()
+    dist.irecv(message, 1 - RANK).wait()
+    message[0].item()
+
+
+# hang
+
+
+@when_guilty
+def idle():
+    stuck()
+
+
+@when_guilty
+def stuck_loader():
+    class Data(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            stuck()
+
+    next(iter(torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context="fork")))
+
+
+@when_guilty
+def stale_lock():
+    wait_for_file("never")
+
+
+@when_guilty
+def holds_the_gil():
+    ctypes.PyDLL(None).sleep(3600)
+
+
+@when_guilty
+def stopped():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+@when_guilty
+def spins():
+    burn(3600)
+
+
+@when_guilty
+def stuck_in_the_store():
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    store.get("never set")
+
+
+@when_guilty
+def gpu_never_starts():
+    torch.cuda._sleep(int(200e9))
+
+
+def waiters_free_memory():
+    """cudaFree waits for the whole device, and holds the driver's locks meanwhile."""
+    start()
+    if GUILTY:
+        stuck()
+    scratch = ones(1 << 26)
+    dist.all_reduce(ones())
+    del scratch
+    torch.cuda.empty_cache()
+
+
+def never_inits():
+    if GUILTY:
+        stuck()
+    start()
+
+
+def never_makes_the_group():
+    start()
+    if GUILTY:
+        stuck()
+    step(dist.new_group())
+
+
+def chain():
+    """Rank 3 holds up its tensor-parallel peer 2, which owes rank 0 a message, for which rank 1 waits."""
+    start()
+    pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    for round_number in range(2):
+        message = ones()
+        if RANK == 3 and round_number == 1:
+            stuck()
+        if RANK == 0:
+            dist.recv(message, 2)
+            message[0].item()
+        step(pairs[RANK // 2])
+        if RANK == 2:
+            dist.send(message, 0)
+
+
+def group_times_out_first():
+    start()
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    step(group)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), group)
+    if GUILTY:
+        stuck()
+    say(f"timed collective issued at {time.time()}")
+    step(group)
+
+
+@when_guilty
+def never_shuts_down():
+    threading.Thread(target=stuck).start()
+
+
+def fails_and_never_shuts_down():
+    start()
+    dist.destroy_process_group()
+    if GUILTY:
+        atexit.register(stuck)
+        raise SystemExit(4)
+
+
+def destroy_never_returns():
+    start()
+    if GUILTY:
+        held = threading.Lock()
+        held.acquire()
+        type(dist.group.WORLD).shutdown = held.acquire  # Blocks in C, as the real one would.
+    dist.destroy_process_group()
+
+
+# network, stall and straggler
+
+
+@when_guilty
+def cut_link():
+    store_port = int(os.environ["MASTER_PORT"])
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr and connection.raddr.port != store_port:
+            with socket.socket(fileno=os.dup(connection.fd)) as link, contextlib.suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+    say(f"link cut at {time.time()}")
+
+
+def everyone_idle():
+    start()
+    stuck()
+
+
+def slow_rank():
+    start()
+    finished = ones(1) * 0
+    while not finished.item():
+        if GUILTY:
+            time.sleep(0.25)
+            finished += os.path.exists("finish")
+        dist.all_reduce(finished)
+
+
+if __name__ == "__main__":
+    if BACKEND == "nccl":
+        import torch._inductor  # As in any real job: optimizers and DDP import it.
+    play(globals())

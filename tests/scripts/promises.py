@@ -1,0 +1,116 @@
+"""Stories for the promises to PyTorch users."""
+
+import atexit
+import json
+import sys
+import threading
+import weakref
+
+from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, say, start, step, torch, wait_for_file
+
+import nccl_supervisor
+
+
+def many_groups():
+    start()
+    groups = [dist.new_group() for _ in range(3)]
+    for group in groups:
+        step(group)
+    say("ready")
+    wait_for_file("finish")
+    names = sorted(thread.name for thread in threading.enumerate())
+    say(json.dumps({"threads": names, "hooks": any(group._has_hooks() for group in [*groups, dist.group.WORLD])}))
+
+
+def identifiable():
+    start()
+    dist.destroy_process_group()
+    store = dist.FileStore("store", 2)
+    start(store=store, rank=RANK, world_size=2)
+    pair = dist.new_group([0, 1], group_desc="tensor_parallel")
+    dist.all_gather([ones((2, 3), dtype=torch.int64) for _ in range(2)], ones((2, 3), dtype=torch.int64), group=pair)
+    step()
+    say("ready")
+    wait_for_file("finish")
+
+
+def holds_nothing():
+    """Rank 0 is looked at while it waits in the collective."""
+    start()
+    group, tensor = dist.new_group(), ones()
+    alive = [weakref.ref(group), weakref.ref(tensor)]
+    if RANK == 1:
+        burn(2.5)
+    dist.all_reduce(tensor, group=group)
+    dist.destroy_process_group(group)
+    del group, tensor
+    step()
+    say(f"alive: {[reference() is not None for reference in alive]}")
+
+
+def fsdp_memory():
+    from torch.distributed.fsdp import fully_shard
+
+    start()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4))).to(DEVICE)
+    for module in (*model, model):
+        fully_shard(module)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def peak_of_three_steps():
+        torch.cuda.reset_peak_memory_stats()
+        for number in range(3):
+            if RANK == 1 and number == 1:
+                burn(2.5)
+            model(ones((64, 1024))).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch.cuda.synchronize()
+        return torch.cuda.max_memory_allocated()
+
+    plain = peak_of_three_steps()
+    with torch.profiler.profile() as profile:
+        profiled = peak_of_three_steps()
+    collectives = sum(event.name.startswith("nccl:") for event in profile.events())
+    say(json.dumps({"rank": RANK, "plain": plain, "profiled": profiled, "collectives": collectives}))
+
+
+def never_destroys():
+    start()
+    sys.exit(0)
+
+
+def hosted():
+    with nccl_supervisor.process_group(BACKEND) as group:
+        total = ones()
+        dist.all_reduce(total, group=group, async_op=True)
+    say(f"initialised: {dist.is_initialized()}, total: {total[0].item()}")
+
+
+def hosted_and_raises():
+    atexit.register(threading.Event().wait)
+    with nccl_supervisor.process_group(BACKEND):
+        step()
+        if RANK == 1:
+            raise ValueError("bad batch")
+        step()
+
+
+def torch_lacks_a_function():
+    delattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
+    start()
+    if RANK == 1:
+        burn(2.5)
+
+
+def our_thread_fails():
+    start()
+    from nccl_supervisor.ncclext import observer
+
+    observer.Observer.poll = None
+    while any(thread.name == "nccl-supervisor" for thread in threading.enumerate()):
+        burn(0.05)
+
+
+play(globals())

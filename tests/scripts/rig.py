@@ -1,0 +1,56 @@
+"""What the test scripts share. Each is run as `SCRIPT STORY BACKEND`, and a story is one of its functions."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+BACKEND = sys.argv[2]
+# NCCL lets ranks share a GPU only if they seem to be on different machines.
+os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_HOSTID=f"test{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+
+DEVICE = torch.device("cuda:0" if BACKEND == "nccl" else "cpu")
+
+
+def ones(size=256, **options):
+    return torch.ones(size, device=DEVICE, **options)
+
+
+def step(group=None):
+    gradient = ones()
+    dist.all_reduce(gradient, group=group)
+    return gradient[0].item()
+
+
+def start(**options):
+    """Makes the default group and takes three steps, so the next collective is #4."""
+    dist.init_process_group(BACKEND, **options)
+    for _ in range(3):
+        step()
+
+
+def burn(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        sum(range(10_000))
+
+
+def say(text):
+    os.write(1, f"{text}\n".encode())
+
+
+def wait_for_file(name):
+    while not Path(name).exists():
+        time.sleep(0.05)
+
+
+def play(stories):
+    stories[sys.argv[1]]()
+    if dist.is_initialized():
+        step()
+        dist.destroy_process_group()
+    say(f"rank {RANK} is done")

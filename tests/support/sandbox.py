@@ -1,0 +1,138 @@
+"""Runs the real `supervisor` command, with folders of its own so that no test sees another's jobs."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+REPOSITORY = Path(__file__).parents[2]
+SUPERVISOR = [sys.executable, "-m", "nccl_supervisor"]
+BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
+# Only a broken test ever waits this long.
+DEADLINE_S = 180
+NEVER = "1h"
+
+
+def wait_for(condition, what, context=str):
+    deadline = time.monotonic() + DEADLINE_S
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            pytest.fail(f"gave up waiting for {what}\n{context()}")
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Launcher:
+    """A `supervisor run` that is under way or has ended."""
+
+    def __init__(self, sandbox, command, env, popen):
+        self._tag = uuid.uuid4().hex
+        self._folder = sandbox.folder / f"launcher-{len(sandbox.launchers)}"
+        self._folder.mkdir()
+        self.report_path = self._folder / "report.json"
+        env = {**sandbox.env, "TEST_LAUNCHER": self._tag, "NCCL_SUPERVISOR_REPORT": str(self.report_path), **env}
+        with open(self._folder / "stdout", "w") as stdout, open(self._folder / "stderr", "w") as stderr:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
+            self.process = subprocess.Popen(command, env=env, cwd=sandbox.folder, **streams | popen)
+
+    @property
+    def stdout(self):
+        return (self._folder / "stdout").read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return (self._folder / "stderr").read_text(errors="replace")
+
+    @property
+    def log(self):
+        return f"--- stdout\n{self.stdout[-3000:]}\n--- stderr\n{self.stderr[-12000:]}"
+
+    @property
+    def report(self):
+        return json.loads(self.report_path.read_text())
+
+    @property
+    def acted_on(self):
+        return [incident for incident in self.report["incidents"] if incident["kind"] != "straggler"]
+
+    def wait_for(self, condition, what):
+        def holds():
+            ended = self.process.poll() is not None
+            result = condition()
+            assert result or not ended, f"the job ended while the test waited for {what}\n{self.log}"
+            return result
+
+        return wait_for(holds, what, lambda: self.log)
+
+    def wait_for_output(self, text, count=1):
+        self.wait_for(lambda: self.stdout.count(text) >= count, f"{count} of {text!r}")
+
+    def finish(self, status=0):
+        """Waits for the end, and checks its status and that no process is left."""
+        wait_for(lambda: self.process.poll() is not None, "the job's end", lambda: self.log)
+        assert self.process.returncode == status, self.log
+        assert self.processes() == [], self.log
+        assert "a bug in the supervisor" not in self.stderr, self.log
+        return self
+
+    def processes(self):
+        """Those that this launcher started, wherever they have gone since."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.environ().get("TEST_LAUNCHER") == self._tag:
+                    found.append(process)
+        return found
+
+
+class Sandbox:
+    def __init__(self, folder, runtime_folder):
+        self.folder = folder
+        self.launchers = []
+        dropped = ("PET_", "NCCL_SUPERVISOR_", "TORCH_NCCL_", "OMP_NUM_THREADS", "PYTEST_", "FORCE_COLOR")
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+        self.env["GLOO_SOCKET_IFNAME"] = "lo"
+        self.env["NCCL_SUPERVISOR_RUNTIME_DIR"] = str(runtime_folder)
+        self.env["NCCL_SUPERVISOR_STATE_DIR"] = str(folder / "state")
+
+    def start(self, *arguments, env=None, command=SUPERVISOR, **popen):
+        self.launchers.append(Launcher(self, [*command, "run", *map(str, arguments)], env or {}, popen))
+        return self.launchers[-1]
+
+    def run(self, *arguments, status=0, **options):
+        return self.start(*arguments, **options).finish(status)
+
+    def command(self, *arguments, env=None):
+        command = [*SUPERVISOR, *map(str, arguments)]
+        options = {"cwd": self.folder, "capture_output": True, "text": True, "timeout": DEADLINE_S}
+        return subprocess.run(command, env=self.env | (env or {}), **options)
+
+    def json(self, *arguments):
+        result = self.command(*arguments, "--json")
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)["jobs"]
+
+    def script(self, text, name="script.py"):
+        (self.folder / name).write_text(text)
+        return self.folder / name
+
+    def close(self):
+        for launcher in self.launchers:
+            for process in launcher.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            launcher.process.wait()
