@@ -9,6 +9,7 @@ import signal
 from nccl_supervisor.agent import activity
 from nccl_supervisor.agent.clock import Clock
 from nccl_supervisor.agent.rank import Rank
+from nccl_supervisor.ncclext.messages import AgentMessage
 from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest
 
 _LOOK_S = 0.8
@@ -27,9 +28,12 @@ class Attempt:
 
     async def look(self, request: LookRequest) -> None:
         """Returns when the ranks that can answer have, or when they have had long enough."""
+        message: AgentMessage = {
+            "look": {"id": request.id, "deep": request.deep, "evidence": request.evidence, "locate": request.locate}
+        }
         for rank in self.ranks.values():
             if worker := rank.listening:
-                worker.send({"look": {"id": request.id, "deep": request.deep, "evidence": request.evidence}})
+                worker.send(message)
 
         def answered() -> bool:
             workers = (rank.listening for rank in self.ranks.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -51,8 +52,11 @@ def process_group(backend: str | None = None, **options: Any) -> Iterator[Proces
     """
     import torch.distributed as dist
 
+    from nccl_supervisor.ncclext.c10d import Torch
+
     def destroy() -> None:
         if dist.is_initialized():
+            Torch(dist.get_rank(), dist.get_world_size(), warnings.warn).flush_gloo()
             dist.destroy_process_group()
 
     dist.init_process_group(backend, **options)

@@ -12,6 +12,7 @@ import json
 import os
 import pickle
 import sys
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ _CALL_KINDS = {
     "irecv": "RECV",
 }
 _CAPTURE_MODE_RELAXED = 2
+_FLUSH_POLL_S = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,10 +130,10 @@ class Torch:
         return entries
 
     def issuing_stacks(self) -> dict[int, list[Place]]:
-        """The Python stacks of NCCL's unfinished entries, by `record_id`."""
+        """The Python stacks of NCCL's entries, by `record_id`."""
 
         def read() -> dict[int, list[Place]]:
-            dumped = sys.modules["torch._C._distributed_c10d"]._dump_nccl_trace(True, True, True)
+            dumped = sys.modules["torch._C._distributed_c10d"]._dump_nccl_trace(True, True, False)
             return {
                 entry["record_id"]: [(each["filename"], each["line"], each["name"]) for each in entry.get("frames", [])]
                 for entry in _PlainUnpickler(io.BytesIO(dumped)).load().get("entries", [])
@@ -140,6 +142,11 @@ class Torch:
         # This dump imports torch._inductor, which takes seconds. DDP and the optimizers have done so already.
         usable = "torch._inductor" in sys.modules and self._capture_relaxed
         return self._guarded("find where collectives were issued", read, {}) if usable else {}
+
+    def flush_gloo(self) -> None:
+        """Wait for this rank's async collectives. A destroy does that on NCCL, but not on Gloo."""
+        while not all(entry["retired"] for entry in self.entries("gloo")):
+            time.sleep(_FLUSH_POLL_S)
 
     def abort(self) -> bool:
         return self._guarded("abort communicators", lambda: _module()._abort_process_group() is None, False)

@@ -74,7 +74,7 @@ def collective(unit: list[Entry], members: Sequence[int], *, timing: bool, block
         "receives_from": peers["recv"],
         "issued_at": last["time_created_ns"] / 1e9,
         "site": last.get("site"),
-        "issued_in": last.get("issued_in", []),
+        "issued_by": last.get("issued_by"),
     }
 
 

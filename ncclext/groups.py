@@ -13,7 +13,6 @@ from nccl_supervisor.ncclext.messages import Collective, Group, clip, rank_range
 RECENT = 8
 RECENT_WHEN_DEEP = 48
 MAX_GROUPS = 1024
-_ISSUING_FRAMES = 8
 
 # Reading entries holds the GIL, so it gets this share of the time, and may save up for a burst.
 _READING_SHARE = 0.01
@@ -128,13 +127,13 @@ class Groups:
         return True
 
     def locate(self) -> None:
-        """Find the lines that issued the unfinished collectives. A rank on a GPU has long moved on from them."""
-        if waiting := self._unfinished_on_gpu():
-            stacks = self._torch.issuing_stacks()
-            for entry in waiting:
+        """Find the lines that issued NCCL's collectives. The main thread has long moved on from them."""
+        records = [record for (backend, _), record in self._records.items() if backend == "nccl"]
+        if records and (stacks := self._torch.issuing_stacks()):
+            for entry in (unit[-1] for record in records for unit in record.units):
                 stack = stacks.get(entry["record_id"], [])
                 entry["site"] = frames.site(stack)
-                entry["issued_in"] = [frames.describe(*place) for place in stack[:_ISSUING_FRAMES]]
+                entry["issued_by"] = frames.describe(*stack[0]) if stack else None
 
     def groups(self) -> list[Group]:
         return [self._group(key, record) for key, record in self._records.items()]
@@ -200,15 +199,12 @@ class Groups:
 
     def _refresh_queued(self) -> None:
         """The start of a send or receive moves no counter. Unfinished entries alone are cheap to read."""
-        if waiting := self._unfinished_on_gpu():
+        records = [record for (backend, _), record in self._records.items() if backend == "nccl" and record.live]
+        waiting = [unit[-1] for record in records for unit in record.units if not entries.is_finished(unit)]
+        if waiting and not self._blocking_wait:
             active = {entry["record_id"]: entry for entry in self._torch.entries("nccl", only_active=True)}
             for entry in waiting:
                 entry.update(active.get(entry["record_id"], {"state": "completed"}))
-
-    def _unfinished_on_gpu(self) -> list[Entry]:
-        records = [record for (backend, _), record in self._records.items() if backend == "nccl" and record.live]
-        units = [] if self._blocking_wait else [unit for record in records for unit in record.units]
-        return [unit[-1] for unit in units if not entries.is_finished(unit)]
 
     def _group(self, key: _Key, record: _Record) -> Group:
         state = record.state
@@ -233,6 +229,8 @@ def _update(record: _Record, creations: dict[int, list[Entry]], *, overflowed: b
         own = []  # Entries under this name belong to an earlier group.
     else:
         own = creations[max(creations)] if creations else []
+    earlier = sum(not own or recorder_id < own[0]["pg_id"] for recorder_id in creations)
+    record.creation = max(record.creation, earlier + 1)  # Polls miss a group that lives for less than one of them.
     units = entries.batches(own)
     older = [unit for unit in units[:-RECENT_WHEN_DEEP] if not entries.is_finished(unit)]
     record.units = older[:2] + units[-RECENT_WHEN_DEEP:]
@@ -256,5 +254,5 @@ def _first_collective(group: str) -> Collective:
         "receives_from": [],
         "issued_at": time.time(),
         "site": None,
-        "issued_in": [],
+        "issued_by": None,
     }

@@ -67,7 +67,7 @@ class Collective(TypedDict):
     receives_from: list[int]
     issued_at: float
     site: Frame | None
-    issued_in: list[Frame]
+    issued_by: Frame | None
 
 
 class Call(TypedDict, total=False):
@@ -145,6 +145,7 @@ class LookRequest(TypedDict):
     id: int
     deep: bool
     evidence: bool
+    locate: bool
 
 
 class AgentMessage(TypedDict, total=False):

@@ -18,7 +18,7 @@ POLL_S = 0.1
 HEARTBEAT_S = 0.5
 _POLL_WHILE_SAVING_S = 0.01
 _LAST_WORDS_S = 3.0
-_LAST_WORDS: LookRequest = {"id": 0, "deep": True, "evidence": True}
+_LAST_WORDS: LookRequest = {"id": 0, "deep": True, "evidence": True, "locate": False}
 _FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 

@@ -72,7 +72,7 @@ class Observer:
 
     def look(self, request: LookRequest) -> Look:
         current = self.groups.read(rationed=not request["evidence"])
-        if request["evidence"]:
+        if request["locate"]:
             self.groups.locate()
         stack = frames.walk(frames.main_frame())
         # The main thread may have gone on while the entries were read.

@@ -208,7 +208,7 @@ class Collective(google.protobuf.message.Message):
     RECEIVES_FROM_FIELD_NUMBER: builtins.int
     ISSUED_AT_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
-    ISSUED_IN_FIELD_NUMBER: builtins.int
+    ISSUED_BY_FIELD_NUMBER: builtins.int
     backend: builtins.str
     group: builtins.str
     """The group's name."""
@@ -233,11 +233,11 @@ class Collective(google.protobuf.message.Message):
     def receives_from(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def site(self) -> global___Frame:
-        """The line that issued it. Only in evidence, for an unfinished collective that Python code issued."""
+        """The line that issued it. Only in evidence, for an NCCL collective that Python code issued."""
 
     @property
-    def issued_in(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Frame]:
-        """Likewise: the innermost frames of that stack, to show which part of torch issued it."""
+    def issued_by(self) -> global___Frame:
+        """Likewise: the innermost frame of that stack, which shows the part of torch that issued it."""
 
     def __init__(
         self,
@@ -254,10 +254,10 @@ class Collective(google.protobuf.message.Message):
         receives_from: collections.abc.Iterable[builtins.int] | None = ...,
         issued_at: builtins.float = ...,
         site: global___Frame | None = ...,
-        issued_in: collections.abc.Iterable[global___Frame] | None = ...,
+        issued_by: global___Frame | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "duration_ms", b"duration_ms", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "backend", b"backend", "duration_ms", b"duration_ms", "group", b"group", "inputs", b"inputs", "issued_at", b"issued_at", "issued_in", b"issued_in", "op", b"op", "outputs", b"outputs", "receives_from", b"receives_from", "sends_to", b"sends_to", "seq", b"seq", "site", b"site", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "duration_ms", b"duration_ms", "issued_by", b"issued_by", "site", b"site"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "backend", b"backend", "duration_ms", b"duration_ms", "group", b"group", "inputs", b"inputs", "issued_at", b"issued_at", "issued_by", b"issued_by", "op", b"op", "outputs", b"outputs", "receives_from", b"receives_from", "sends_to", b"sends_to", "seq", b"seq", "site", b"site", "state", b"state"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_duration_ms", b"_duration_ms"]) -> typing.Literal["duration_ms"] | None: ...
 
 global___Collective = Collective

@@ -16,7 +16,7 @@ from nccl_supervisor.proto.v1 import observation_pb2 as nccl__supervisor_dot_pro
 from nccl_supervisor.proto.v1 import report_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_report__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)nccl_supervisor/proto/v1/supervisor.proto\x12\x12nccl_supervisor.v1\x1a*nccl_supervisor/proto/v1/observation.proto\x1a%nccl_supervisor/proto/v1/report.proto\"\xa8\x02\n\x0c\x41gentMessage\x12\x14\n\x07\x61ttempt\x18\x01 \x01(\rH\x01\x88\x01\x01\x12*\n\x05hello\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.HelloH\x00\x12\x38\n\x0cobservations\x18\x03 \x01(\x0b\x32 .nccl_supervisor.v1.ObservationsH\x00\x12,\n\x06\x66\x65nced\x18\x04 \x01(\x0b\x32\x1a.nccl_supervisor.v1.FencedH\x00\x12*\n\x05ready\x18\x05 \x01(\x0b\x32\x19.nccl_supervisor.v1.ReadyH\x00\x12.\n\x07leaving\x18\x06 \x01(\x0b\x32\x1b.nccl_supervisor.v1.LeavingH\x00\x42\x06\n\x04\x62odyB\n\n\x08_attempt\"x\n\x05Hello\x12(\n\x03job\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.JobSpec\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07workers\x18\x04 \x01(\r\x12\x14\n\x0cwants_report\x18\x05 \x01(\x08\"\x8d\x02\n\x07JobSpec\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x04 \x01(\r\x12\x1b\n\x0ehang_timeout_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x62usy_timeout_s\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0fstall_timeout_s\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rmax_backoff_s\x18\x08 \x01(\x01\x12\x1a\n\x12shutdown_timeout_s\x18\t \x01(\x01\x42\x11\n\x0f_hang_timeout_sB\x11\n\x0f_busy_timeout_sB\x12\n\x10_stall_timeout_s\"c\n\x0cObservations\x12\x32\n\x05ranks\x18\x01 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\x0f\n\x07look_id\x18\x02 \x01(\x04\x12\x0e\n\x06serial\x18\x03 \x01(\x04\"\x08\n\x06\x46\x65nced\"D\n\x05Ready\x12*\n\x05store\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x0f\n\x07\x61\x62orted\x18\x02 \x01(\r\"%\n\x07\x41\x64\x64ress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\")\n\x07Leaving\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x95\x03\n\x11SupervisorMessage\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12*\n\x05start\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.StartH\x00\x12/\n\x04look\x18\x03 \x01(\x0b\x32\x1f.nccl_supervisor.v1.LookRequestH\x00\x12*\n\x05\x66\x65nce\x18\x04 \x01(\x0b\x32\x19.nccl_supervisor.v1.FenceH\x00\x12\x30\n\x08teardown\x18\x05 \x01(\x0b\x32\x1c.nccl_supervisor.v1.TeardownH\x00\x12(\n\x04stop\x18\x06 \x01(\x0b\x32\x18.nccl_supervisor.v1.StopH\x00\x12&\n\x03\x65nd\x18\x07 \x01(\x0b\x32\x17.nccl_supervisor.v1.EndH\x00\x12,\n\x06notice\x18\x08 \x01(\x0b\x32\x1a.nccl_supervisor.v1.NoticeH\x00\x12,\n\x06report\x18\t \x01(\x0b\x32\x1a.nccl_supervisor.v1.ReportH\x00\x42\x06\n\x04\x62ody\"}\n\x05Start\x12\x11\n\tnode_rank\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x12\n\nfirst_rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12*\n\x05store\x18\x05 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\"9\n\x0bLookRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x65\x65p\x18\x02 \x01(\x08\x12\x10\n\x08\x65vidence\x18\x03 \x01(\x08\"\x07\n\x05\x46\x65nce\"*\n\x08Teardown\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\x12\x0f\n\x07restart\x18\x02 \x01(\x08\"\x16\n\x04Stop\x12\x0e\n\x06signal\x18\x01 \x01(\r\"\x1a\n\x03\x45nd\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\x05\"A\n\x06Notice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttraceback\x18\x02 \x01(\t\x12\x16\n\x0etraceback_rank\x18\x03 \x01(\r\"\x1f\n\x10GetStatusRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"=\n\x11GetStatusResponse\x12(\n\x04jobs\x18\x01 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Report\"\x1d\n\x0eInspectRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"?\n\x0fInspectResponse\x12,\n\x04jobs\x18\x01 \x03(\x0b\x32\x1e.nccl_supervisor.v1.Inspection\"^\n\nInspection\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x32\n\x05ranks\x18\x03 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation2\x91\x02\n\nSupervisor\x12U\n\x06\x41ttach\x12 .nccl_supervisor.v1.AgentMessage\x1a%.nccl_supervisor.v1.SupervisorMessage(\x01\x30\x01\x12X\n\tGetStatus\x12$.nccl_supervisor.v1.GetStatusRequest\x1a%.nccl_supervisor.v1.GetStatusResponse\x12R\n\x07Inspect\x12\".nccl_supervisor.v1.InspectRequest\x1a#.nccl_supervisor.v1.InspectResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)nccl_supervisor/proto/v1/supervisor.proto\x12\x12nccl_supervisor.v1\x1a*nccl_supervisor/proto/v1/observation.proto\x1a%nccl_supervisor/proto/v1/report.proto\"\xa8\x02\n\x0c\x41gentMessage\x12\x14\n\x07\x61ttempt\x18\x01 \x01(\rH\x01\x88\x01\x01\x12*\n\x05hello\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.HelloH\x00\x12\x38\n\x0cobservations\x18\x03 \x01(\x0b\x32 .nccl_supervisor.v1.ObservationsH\x00\x12,\n\x06\x66\x65nced\x18\x04 \x01(\x0b\x32\x1a.nccl_supervisor.v1.FencedH\x00\x12*\n\x05ready\x18\x05 \x01(\x0b\x32\x19.nccl_supervisor.v1.ReadyH\x00\x12.\n\x07leaving\x18\x06 \x01(\x0b\x32\x1b.nccl_supervisor.v1.LeavingH\x00\x42\x06\n\x04\x62odyB\n\n\x08_attempt\"x\n\x05Hello\x12(\n\x03job\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.JobSpec\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07workers\x18\x04 \x01(\r\x12\x14\n\x0cwants_report\x18\x05 \x01(\x08\"\x8d\x02\n\x07JobSpec\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05nodes\x18\x03 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x04 \x01(\r\x12\x1b\n\x0ehang_timeout_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x62usy_timeout_s\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0fstall_timeout_s\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rmax_backoff_s\x18\x08 \x01(\x01\x12\x1a\n\x12shutdown_timeout_s\x18\t \x01(\x01\x42\x11\n\x0f_hang_timeout_sB\x11\n\x0f_busy_timeout_sB\x12\n\x10_stall_timeout_s\"c\n\x0cObservations\x12\x32\n\x05ranks\x18\x01 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\x0f\n\x07look_id\x18\x02 \x01(\x04\x12\x0e\n\x06serial\x18\x03 \x01(\x04\"\x08\n\x06\x46\x65nced\"D\n\x05Ready\x12*\n\x05store\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x0f\n\x07\x61\x62orted\x18\x02 \x01(\r\"%\n\x07\x41\x64\x64ress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\")\n\x07Leaving\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x95\x03\n\x11SupervisorMessage\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12*\n\x05start\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.StartH\x00\x12/\n\x04look\x18\x03 \x01(\x0b\x32\x1f.nccl_supervisor.v1.LookRequestH\x00\x12*\n\x05\x66\x65nce\x18\x04 \x01(\x0b\x32\x19.nccl_supervisor.v1.FenceH\x00\x12\x30\n\x08teardown\x18\x05 \x01(\x0b\x32\x1c.nccl_supervisor.v1.TeardownH\x00\x12(\n\x04stop\x18\x06 \x01(\x0b\x32\x18.nccl_supervisor.v1.StopH\x00\x12&\n\x03\x65nd\x18\x07 \x01(\x0b\x32\x17.nccl_supervisor.v1.EndH\x00\x12,\n\x06notice\x18\x08 \x01(\x0b\x32\x1a.nccl_supervisor.v1.NoticeH\x00\x12,\n\x06report\x18\t \x01(\x0b\x32\x1a.nccl_supervisor.v1.ReportH\x00\x42\x06\n\x04\x62ody\"}\n\x05Start\x12\x11\n\tnode_rank\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x12\n\nfirst_rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12*\n\x05store\x18\x05 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\"I\n\x0bLookRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x65\x65p\x18\x02 \x01(\x08\x12\x10\n\x08\x65vidence\x18\x03 \x01(\x08\x12\x0e\n\x06locate\x18\x04 \x01(\x08\"\x07\n\x05\x46\x65nce\"*\n\x08Teardown\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\x12\x0f\n\x07restart\x18\x02 \x01(\x08\"\x16\n\x04Stop\x12\x0e\n\x06signal\x18\x01 \x01(\r\"\x1a\n\x03\x45nd\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\x05\"A\n\x06Notice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttraceback\x18\x02 \x01(\t\x12\x16\n\x0etraceback_rank\x18\x03 \x01(\r\"\x1f\n\x10GetStatusRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"=\n\x11GetStatusResponse\x12(\n\x04jobs\x18\x01 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Report\"\x1d\n\x0eInspectRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"?\n\x0fInspectResponse\x12,\n\x04jobs\x18\x01 \x03(\x0b\x32\x1e.nccl_supervisor.v1.Inspection\"^\n\nInspection\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x32\n\x05ranks\x18\x03 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation2\x91\x02\n\nSupervisor\x12U\n\x06\x41ttach\x12 .nccl_supervisor.v1.AgentMessage\x1a%.nccl_supervisor.v1.SupervisorMessage(\x01\x30\x01\x12X\n\tGetStatus\x12$.nccl_supervisor.v1.GetStatusRequest\x1a%.nccl_supervisor.v1.GetStatusResponse\x12R\n\x07Inspect\x12\".nccl_supervisor.v1.InspectRequest\x1a#.nccl_supervisor.v1.InspectResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,27 +44,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_START']._serialized_start=1512
   _globals['_START']._serialized_end=1637
   _globals['_LOOKREQUEST']._serialized_start=1639
-  _globals['_LOOKREQUEST']._serialized_end=1696
-  _globals['_FENCE']._serialized_start=1698
-  _globals['_FENCE']._serialized_end=1705
-  _globals['_TEARDOWN']._serialized_start=1707
-  _globals['_TEARDOWN']._serialized_end=1749
-  _globals['_STOP']._serialized_start=1751
-  _globals['_STOP']._serialized_end=1773
-  _globals['_END']._serialized_start=1775
-  _globals['_END']._serialized_end=1801
-  _globals['_NOTICE']._serialized_start=1803
-  _globals['_NOTICE']._serialized_end=1868
-  _globals['_GETSTATUSREQUEST']._serialized_start=1870
-  _globals['_GETSTATUSREQUEST']._serialized_end=1901
-  _globals['_GETSTATUSRESPONSE']._serialized_start=1903
-  _globals['_GETSTATUSRESPONSE']._serialized_end=1964
-  _globals['_INSPECTREQUEST']._serialized_start=1966
-  _globals['_INSPECTREQUEST']._serialized_end=1995
-  _globals['_INSPECTRESPONSE']._serialized_start=1997
-  _globals['_INSPECTRESPONSE']._serialized_end=2060
-  _globals['_INSPECTION']._serialized_start=2062
-  _globals['_INSPECTION']._serialized_end=2156
-  _globals['_SUPERVISOR']._serialized_start=2159
-  _globals['_SUPERVISOR']._serialized_end=2432
+  _globals['_LOOKREQUEST']._serialized_end=1712
+  _globals['_FENCE']._serialized_start=1714
+  _globals['_FENCE']._serialized_end=1721
+  _globals['_TEARDOWN']._serialized_start=1723
+  _globals['_TEARDOWN']._serialized_end=1765
+  _globals['_STOP']._serialized_start=1767
+  _globals['_STOP']._serialized_end=1789
+  _globals['_END']._serialized_start=1791
+  _globals['_END']._serialized_end=1817
+  _globals['_NOTICE']._serialized_start=1819
+  _globals['_NOTICE']._serialized_end=1884
+  _globals['_GETSTATUSREQUEST']._serialized_start=1886
+  _globals['_GETSTATUSREQUEST']._serialized_end=1917
+  _globals['_GETSTATUSRESPONSE']._serialized_start=1919
+  _globals['_GETSTATUSRESPONSE']._serialized_end=1980
+  _globals['_INSPECTREQUEST']._serialized_start=1982
+  _globals['_INSPECTREQUEST']._serialized_end=2011
+  _globals['_INSPECTRESPONSE']._serialized_start=2013
+  _globals['_INSPECTRESPONSE']._serialized_end=2076
+  _globals['_INSPECTION']._serialized_start=2078
+  _globals['_INSPECTION']._serialized_end=2172
+  _globals['_SUPERVISOR']._serialized_start=2175
+  _globals['_SUPERVISOR']._serialized_end=2448
 # @@protoc_insertion_point(module_scope)

@@ -323,19 +323,23 @@ class LookRequest(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     DEEP_FIELD_NUMBER: builtins.int
     EVIDENCE_FIELD_NUMBER: builtins.int
+    LOCATE_FIELD_NUMBER: builtins.int
     id: builtins.int
     deep: builtins.bool
     """With every thread's stack and more collectives."""
     evidence: builtins.bool
     """A verdict is near, so the ration on reading the recorder does not apply and silent ranks dump their stacks."""
+    locate: builtins.bool
+    """Also find the lines that issued NCCL collectives. That is a second read, which a crash need not wait for."""
     def __init__(
         self,
         *,
         id: builtins.int = ...,
         deep: builtins.bool = ...,
         evidence: builtins.bool = ...,
+        locate: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["deep", b"deep", "evidence", b"evidence", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deep", b"deep", "evidence", b"evidence", "id", b"id", "locate", b"locate"]) -> None: ...
 
 global___LookRequest = LookRequest
 

@@ -43,6 +43,8 @@ def main() -> NoReturn:
     except (click.NoSuchOption, click.BadOptionUsage, click.MissingParameter) as error:
         command = error.ctx.command_path if error.ctx else "supervisor"
         _fail(f"{error.format_message()} See `{command} --help`.", USAGE_STATUS)
+    except click.BadParameter as error:
+        _fail(error.format_message() + _variable_hint(error), USAGE_STATUS)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except LaunchError as error:
@@ -51,6 +53,13 @@ def main() -> NoReturn:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)  # Python would try to flush the pipe once more, and complain.
+
+
+def _variable_hint(error: click.BadParameter) -> str:
+    """The bad value may come from a variable that the user has forgotten."""
+    known = error.param.envvar if error.param else None
+    names = [name for name in ([known] if isinstance(known, str) else known or []) if os.environ.get(name)]
+    return f" {names[0]} is set to {os.environ[names[0]]!r}." if names else ""
 
 
 def _fail(message: str, exit_status: int) -> NoReturn:

@@ -31,6 +31,10 @@ class Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         return seconds
 
 
+class Count(click.IntRange):
+    name = "whole number"
+
+
 def node_range(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"\s*(\d+)(?::(\d+))?\s*", text)
     if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):

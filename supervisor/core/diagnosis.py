@@ -34,15 +34,15 @@ def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
     ]
     verdict = next((finding for finding in findings if isinstance(finding, Verdict)), None)
     # A mismatch whose minority is still open waits for the other members, but no longer than anything else does.
-    if (clash := mismatch.find(snapshot, waits)) and (clash.proved or verdict):
-        verdict = clash
+    if verdict or ((clash := mismatch.find(snapshot, waits, look_back=False)) and clash.proved):
+        verdict = mismatch.find(snapshot, waits, look_back=True) or verdict
     return Diagnosis(snapshot, waits, verdict, [finding for finding in findings if isinstance(finding, Countdown)])
 
 
 def _explain_failure(snapshot: Snapshot, waits: Waits, limits: Limits) -> Verdict:
     timed_out = any(view.timed_out for view in snapshot.ranks.values())
     return (
-        mismatch.find(snapshot, waits)
+        mismatch.find(snapshot, waits, look_back=True)
         or crash.find(snapshot, beyond_doubt=True)
         or leaving.find(snapshot, waits)
         or hang.after_timeout(snapshot, waits, limits)

@@ -112,8 +112,12 @@ class RankView:
         return any(each == name and not group.destroyed for (_, each), group in self.groups.items())
 
     def entry(self, key: GroupKey, seq: int) -> Collective | None:
+        return self._entries.get((key, seq))
+
+    @functools.cached_property
+    def _entries(self) -> dict[tuple[GroupKey, int], Collective]:
         recorded = self.look.collectives if self.look else ()
-        return next((c for c in recorded if c.seq == seq and group_key(c) == key and not is_p2p(c)), None)
+        return {(group_key(entry), entry.seq): entry for entry in recorded if not is_p2p(entry)}
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ class Watch:
 
     def _begin_round(self, step: Step, now: float, *, deep: bool, evidence: bool = False) -> None:
         last_id = self._last_round.request.id if self._last_round else 0
-        step.look = LookRequest(id=last_id + 1, deep=deep or evidence, evidence=evidence)
+        step.look = LookRequest(id=last_id + 1, deep=deep, evidence=evidence, locate=evidence and not self.has_failed)
         self._round = _Round(step.look, now, set(self._owners.values()))
         self._wanted = None
 

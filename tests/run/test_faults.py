@@ -54,7 +54,7 @@ FAULTS = [
     Fault("holds_the_gil", "hang", [1], ["with the GIL held", "PyDLL(None).sleep(3600)"], IDLE),
     Fault("stopped", "hang", [1], ["rank 1 is stopped"], IDLE),
     Fault("stuck_in_the_store", "hang", [1], ['store.get("never set")'], IDLE),
-    Fault("waiters_free_memory", "hang", [1], [STEP_4, "empty_cache()"], IDLE, backends=("nccl",)),
+    Fault("waiters_free_memory", "hang", [1], [STEP_4], IDLE, backends=("nccl",)),
     Fault("never_inits", "hang", [1], ["never reached", "is idle"], IDLE),
     Fault("never_makes_the_group", "hang", [1], ["never reached", "ranks 0-1", "step(dist.new_group())|in step"], IDLE),
     Fault("chain", "hang", [3], ["of group 2 (ranks 2-3)", "a receive from rank 2"], IDLE, 4),

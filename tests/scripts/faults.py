@@ -138,12 +138,15 @@ def lone_barrier():
 
 def evaluates_through_ddp():
     start()
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(256).to(DEVICE))
-    for _ in range(2):
-        model(ones((4, 256))).sum().backward()
-    if RANK == 0:
-        with torch.no_grad():
-            model(ones((4, 256))).sum().item()
+    layers = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.BatchNorm1d(1024))
+    model, batch = torch.nn.parallel.DistributedDataParallel(layers.to(DEVICE)), ones((4, 1024))
+    for _ in range(3):
+        for _ in range(2):
+            model(batch).sum().backward()
+        if RANK == 0:
+            with torch.no_grad():
+                model(batch).sum().item()
+        dist.barrier()
 
 
 def fsdp_skips_a_module():

@@ -1,4 +1,4 @@
-"""Runs a script unchanged, but has rank 1 killed in the first attempt and stuck in the second: inject.py STEP SCRIPT."""
+"""inject.py STEP SCRIPT: runs a script unchanged, with rank 1 killed in attempt 0 and stuck in attempt 1."""
 
 import itertools
 import os

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.text import ranks_text, seconds_text
@@ -51,7 +51,7 @@ def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Iterator[Finding]:
         first = snapshot.ranks[min(ranks, key=clock.left_s.__getitem__)]
         waiters = f"{ranks_text(clock.wait.waiters)} {phrases.verb(clock.wait.waiters, 'has', 'have')} waited"
         text = f"{waiters} {seconds_text(clock.waited_s)} for {ranks_text(ranks)} in {phrases.what(clock.wait)}"
-        text += f"; rank {first.rank} is {state(first)}{phrases.at(first)}"
+        text += f"; {state_lines(snapshot, [first.rank])[0]}"
         # A slow checkpoint comes round every few minutes and is worth one mention. An idle rank is news each time.
         key = (
             phrases.what(clock.wait) if timing.idle_for_s(first) else phrases.at(snapshot.ranks[clock.wait.waiters[0]])
@@ -69,8 +69,15 @@ def after_timeout(snapshot: Snapshot, waits: Waits, limits: Limits) -> Verdict |
     return _verdict(snapshot, waits, exact, ranks) if ranks else None
 
 
-def state(view: RankView) -> str:
-    """What an awaited rank is doing, to follow "is"."""
+def state_lines(snapshot: Snapshot, ranks: Iterable[int]) -> list[str]:
+    """Such as "rank 1 is idle at data.py:41 in fetch: self.ready.wait()"."""
+    return [
+        f"{ranks_text(some)} {phrases.verb(some, 'is', 'are')} {_state(snapshot, snapshot.ranks[some[0]])}{site}"
+        for some, site in phrases.by_site(snapshot, ranks)[: phrases.MAX_SIDES]
+    ]
+
+
+def _state(snapshot: Snapshot, view: RankView) -> str:
     if view.seen.stopped:
         return "stopped"
     if view.seen.traced or view.seen.paused:
@@ -79,7 +86,9 @@ def state(view: RankView) -> str:
         return _DOING[view.look.doing]
     if timing.has_gpu_work(view):
         return "waiting for its GPU"
-    mood = "idle" if timing.idle_for_s(view) else "working" if view.seen.HasField("activity") else "running"
+    # After a peer's timeout every rank dumps its recorder, which is no work of the script's.
+    measured = view.seen.HasField("activity") and not snapshot.failed
+    mood = "idle" if timing.idle_for_s(view) else "working" if measured else "alive"
     if view.script_ended:
         return f"{mood} in interpreter shutdown"
     return f"{mood} with the GIL held" if view.seen.silent else mood
@@ -122,8 +131,7 @@ def _verdict(snapshot: Snapshot, waits: Waits, clocks: list[_Clock], ranks: list
     details = phrases.waiter_lines(snapshot, wait)
     others = [each for each in waits.all if each is not wait and each.awaited and not set(each.waiters) & set(ranks)]
     details += [line for each in others[:3] for line in phrases.waiter_lines(snapshot, each, name_it=True)[:1]]
-    for some, site in phrases.by_site(snapshot, ranks)[: phrases.MAX_SIDES]:
-        details.append(f"{ranks_text(some)} {phrases.verb(some, 'is', 'are')} {state(snapshot.ranks[some[0]])}{site}")
+    details += state_lines(snapshot, ranks)
     details += phrases.handling_lines(snapshot, ranks)
     return Verdict(Incident.HANG, ranks, summary, details, _hint(snapshot, first))
 

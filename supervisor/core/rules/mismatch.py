@@ -20,8 +20,7 @@ from nccl_supervisor.supervisor.core.waits import Wait, Waits
 # Gather, scatter and all-to-all differ from rank to rank by right.
 _SAME_SIZE_EVERYWHERE = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}
 _DTYPE_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
-# After an error on Gloo, the collectives behind the bad one fail with it.
-_LOOK_BACK = 8
+_LOOK_BACK = 32
 _COLLECTIVE_CODE = re.compile(r"/torch/(distributed|autograd|nn/parallel)/")
 
 _OP_HINT = (
@@ -41,8 +40,12 @@ class _Side:
     ranks: list[int]
 
 
-def find(snapshot: Snapshot, waits: Waits) -> Verdict | None:
-    for wait, group, seq in _suspect_places(snapshot, waits):
+def find(snapshot: Snapshot, waits: Waits, *, look_back: bool) -> Verdict | None:
+    """Once the attempt is lost anyway, `look_back` finds the first disagreement, which may lie behind the wait.
+
+    On Gloo the collectives after the bad one fail with it. On NCCL a small bad one may return with garbage.
+    """
+    for wait, group, seq in _suspect_places(snapshot, waits, _LOOK_BACK if look_back else 0):
         views = [snapshot.ranks[rank] for rank in sorted(wait.members)]
         entries = {view.rank: entry for view in views if (entry := _entry(view, group, seq))}
         # Survivors of a crash go their own ways, and their collectives then differ.
@@ -59,14 +62,12 @@ def find(snapshot: Snapshot, waits: Waits) -> Verdict | None:
     return None
 
 
-def _suspect_places(snapshot: Snapshot, waits: Waits) -> Iterator[tuple[Wait, Group, int]]:
+def _suspect_places(snapshot: Snapshot, waits: Waits, look_back: int) -> Iterator[tuple[Wait, Group, int]]:
     for wait in sorted([*waits.all, *waits.unconfirmed], key=lambda each: each.seq):
         if wait.collective and wait.group and not is_p2p(wait.collective):
-            views = [snapshot.ranks[rank] for rank in wait.waiters]
-            if any(view.error for view in views):
-                yield from ((wait, wait.group, seq) for seq in range(max(wait.seq - _LOOK_BACK, 1), wait.seq + 1))
-            elif wait.collective.state != Collective.UNKNOWN or any(_is_blocked(view) for view in views):
-                yield wait, wait.group, wait.seq
+            known_stuck = wait.collective.state != Collective.UNKNOWN
+            if known_stuck or any(_is_blocked(snapshot.ranks[rank]) for rank in wait.waiters):
+                yield from ((wait, wait.group, seq) for seq in range(max(wait.seq - look_back, 1), wait.seq + 1))
 
 
 def _is_blocked(view: RankView) -> bool:
@@ -137,7 +138,7 @@ def _verdict(snapshot: Snapshot, place: str, sides: list[_Side], absent: int) ->
     if overrun := [rank for side in sides for rank in side.ranks if _was_overrun(snapshot.ranks[rank])]:
         details.append(f"{ranks_text(overrun)} died of SIGABRT there, as Gloo does when it is sent too much")
     raised = phrases.handling_lines(snapshot, ranks)
-    ddp_buffers = "broadcast" in ops and any(_in_ddp_forward(snapshot.ranks[rank]) for rank in ranks)
+    ddp_buffers = "broadcast" in ops and _in_ddp_forward(snapshot.ranks[odd.ranks[0]], odd.entry)
     hint = _RAISED_HINT if raised else _DDP_HINT if ddp_buffers else _SIZE_HINT if len(ops) == 1 else _OP_HINT
     # Members that have yet to arrive could still turn the minority into the majority.
     decided = absent == 0 or len(usual.ranks) - len(odd.ranks) > absent
@@ -152,7 +153,7 @@ def _side_line(snapshot: Snapshot, side: _Side, called: str) -> str:
     return f"{ranks_text(some)} called {called}{link}{site}"
 
 
-def _in_ddp_forward(view: RankView) -> bool:
-    frames = [frame for entry in view.unfinished for frame in entry.issued_in]
-    frames += view.look.stacks[0].frames if view.look and view.look.stacks else []
-    return any(frame.function == "forward" and frame.file.endswith("parallel/distributed.py") for frame in frames)
+def _in_ddp_forward(view: RankView, entry: Collective | None) -> bool:
+    frames = [entry.issued_by] if entry else []
+    frames += view.look.stacks[0].frames[:1] if view.look and view.look.stacks else []
+    return any(frame.file.endswith("/torch/nn/parallel/distributed.py") for frame in frames)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from nccl_supervisor.proto.text import ranks_text, seconds_text
+from nccl_supervisor.proto.text import seconds_text
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core import limits as timing
-from nccl_supervisor.supervisor.core import phrases
 from nccl_supervisor.supervisor.core.limits import Limits
 from nccl_supervisor.supervisor.core.rules import hang
 from nccl_supervisor.supervisor.core.snapshot import Snapshot
@@ -28,8 +27,5 @@ def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
     text = f"every rank has been idle for {seconds_text(idle_s)}, and none waits for another"
     if idle_s < limits.stall_timeout_s:
         return Countdown("stall", text, idle_s, limits.stall_timeout_s - idle_s)
-    details = [
-        f"{ranks_text(some)} {phrases.verb(some, 'is', 'are')} {hang.state(snapshot.ranks[some[0]])}{site}"
-        for some, site in phrases.by_site(snapshot, (view.rank for view in alive))[: phrases.MAX_SIDES]
-    ]
+    details = hang.state_lines(snapshot, [view.rank for view in alive])
     return Verdict(Incident.STALL, [], text, details, _HINT)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 
-from nccl_supervisor.proto.text import ranks_text, seconds_text
+from nccl_supervisor.proto.text import seconds_text
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Heartbeat
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core import limits as timing
@@ -40,10 +40,7 @@ def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
     else:
         place = "destroy_process_group" if destroying else "interpreter shutdown"
         summary = f"{phrases.who(snapshot, ranks)} never came out of {place}"
-    details = [
-        f"{ranks_text(some)} {phrases.verb(some, 'is', 'are')} {hang.state(snapshot.ranks[some[0]])}{site}"
-        for some, site in phrases.by_site(snapshot, ranks)[: phrases.MAX_SIDES]
-    ]
+    details = hang.state_lines(snapshot, ranks)
     if left_s > 0:
         return Countdown(
             ("teardown", first.rank), f"teardown has taken {seconds_text(waited_s)}; {details[0]}", waited_s, left_s

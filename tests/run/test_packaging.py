@@ -1,0 +1,49 @@
+"""The built package, away from the checkout."""
+
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+from support.sandbox import REPOSITORY
+
+JOB = """
+import os, sys, torch.distributed as dist
+print(sys.modules["nccl_supervisor"].__file__)
+dist.init_process_group("gloo")
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    raise ValueError("first try")
+dist.destroy_process_group()
+"""
+
+
+def test_a_wheel_built_from_the_sdist_runs_a_job(sandbox):
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", sandbox.folder, REPOSITORY]
+    subprocess.run(build, check=True, capture_output=True)
+    [wheel] = sandbox.folder.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"nccl_supervisor"}
+
+    home = sandbox.folder / "venv"
+    venv.create(home, symlinks=True)
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        home / "bin/python",
+        "install",
+        "--no-deps",
+        "--no-index",
+        wheel,
+    ]
+    subprocess.run(install, check=True, capture_output=True)
+    # Our dependencies come from the tests' own environment. A plain path leaves out its editable install.
+    [site] = home.glob("lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    job = sandbox.run("--max-restarts=1", sandbox.script(JOB), command=[home / "bin/supervisor"])
+
+    assert {Path(line) for line in job.stdout.splitlines()} == {site / "nccl_supervisor/__init__.py"}
+    assert "raised ValueError: first try" in job.acted_on[0]["summary"]

@@ -1,0 +1,225 @@
+"""`supervisor run` beside the real torchrun."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.distributed.run import get_args_parser
+
+from nccl_supervisor.supervisor.cli.run import run
+from support.sandbox import DEADLINE_S, free_port
+
+DUMP = """
+import json, os, sys
+seen = {"env": dict(os.environ), "argv": sys.argv, "path": sys.path, "flags": list(sys.orig_argv[1:2])}
+seen["own_session"] = os.getsid(0) == os.getpid()
+seen["customised"] = getattr(sys.modules.get("sitecustomize"), "OWNER", None)
+with open(f"{sys.argv[1]}/{os.environ['RANK']}.json", "w") as file:
+    json.dump(seen, file)
+"""
+
+
+def torchrun(sandbox, *arguments, env=None):
+    command = [sys.executable, "-m", "torch.distributed.run", *map(str, arguments)]
+    options = {"cwd": sandbox.folder, "capture_output": True, "text": True, "timeout": DEADLINE_S}
+    result = subprocess.run(command, env=sandbox.env | (env or {}), **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def dumps(folder):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+
+
+def parse(*arguments):
+    return run.make_context("run", [*arguments, "script.py"]).params
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "made_up"),
+    [
+        (["--nproc_per_node=2"], {}, {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"}),
+        (
+            ["--master-port={port}", "--rdzv-id=abc", "--role", "trainer", "--virtual-local-rank"],
+            {"PET_NPROC_PER_NODE": "2", "PET_MAX_RESTARTS": "4", "OMP_NUM_THREADS": "3", "CUDA_VISIBLE_DEVICES": "5,7"},
+            set(),
+        ),
+        (
+            ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"],
+            {"PYTHONPATH": "site", "PET_SIGNALS_TO_HANDLE": "SIGTERM"},
+            {"MASTER_PORT"},
+        ),
+    ],
+    ids=["defaults", "static", "c10d"],
+)
+def test_workers_get_torchruns_environment(sandbox, flags, env, made_up):
+    script = sandbox.script(DUMP)
+    for name in ("ours", "theirs", "site"):
+        (sandbox.folder / name).mkdir()
+    sandbox.script("OWNER = 'the user'", "site/sitecustomize.py")
+    flags = [flag.format(port=free_port()) for flag in flags]
+    arguments = ["--role=mine", "-m", "--", "two words", ""]
+
+    sandbox.run(*flags, script, "ours", *arguments, env=env)
+    torchrun(sandbox, *flags, script, "theirs", *arguments, env=env)
+
+    ours, theirs = dumps(sandbox.folder / "ours"), dumps(sandbox.folder / "theirs")
+    assert len(ours) == len(theirs) > 0
+    for mine, other in zip(ours, theirs, strict=True):
+        differing = {name for name in mine["env"] | other["env"] if mine["env"].get(name) != other["env"].get(name)}
+        may_differ = made_up | {"TORCHELASTIC_ERROR_FILE", "TEST_LAUNCHER"}
+        assert {name for name in differing - may_differ if not name.startswith("NCCL_SUPERVISOR_")} == {
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+            "TORCH_NCCL_ENABLE_TIMING",
+        }
+        assert mine["env"].keys() >= other["env"].keys()
+        assert (mine["env"]["TORCH_NCCL_ASYNC_ERROR_HANDLING"], mine["env"]["TORCH_NCCL_ENABLE_TIMING"]) == ("3", "1")
+        assert mine["argv"] == [str(script), "ours", *arguments]
+        for fact in ("path", "flags", "own_session", "customised"):
+            assert mine[fact] == other[fact]
+        assert mine["customised"] == ("the user" if "PYTHONPATH" in env else None)
+
+
+def test_every_flag_of_torchrun_is_known_with_its_default_and_variable():
+    ours = {option: parameter for parameter in run.params for option in parameter.opts}
+    for action in get_args_parser()._actions:
+        for option in set(action.option_strings) - {"-h", "--help"}:
+            assert option.replace("_", "-") in ours, f"torchrun has {option}"
+            parameter = ours[option.replace("_", "-")]
+            reads_variable = type(action).__name__ in ("env", "check_env")
+            assert (f"PET_{action.dest.upper()}" in str(parameter.envvar)) == reads_variable, option
+            without_effect = parameter.help == "No effect."
+            if action.default not in (None, []) and not without_effect:
+                assert parse()[parameter.name] == action.default, option
+
+
+def test_flags_may_have_underscores_or_be_cut_short():
+    assert parse("--nproc_per_node", "3")["nproc_per_node"] == parse("--nproc=3")["nproc_per_node"] == "3"
+    assert parse("--hang_timeout=5m")["hang_timeout"] == 300
+    assert (parse("-r3")["redirects"], parse("--nnode=1")["nnodes"]) == ("3", "1")
+
+
+def test_a_flag_beats_its_variable(monkeypatch):
+    monkeypatch.setenv("PET_MAX_RESTARTS", "5")
+    monkeypatch.setenv("PET_STANDALONE", "1")
+    monkeypatch.setenv("NCCL_SUPERVISOR_HANG_TIMEOUT", "2h")
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "7")
+
+    flags = parse()
+    assert (flags["max_restarts"], flags["standalone"], flags["hang_timeout"], flags["shutdown_timeout"]) == (
+        5,
+        True,
+        7200,
+        7,
+    )
+    assert parse("--max-restarts=1")["max_restarts"] == 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--redirects=0:1,1:2", "--tee=2:3", "--duplicate-stdout-filters=apple,plum"],
+        ["-t", "3", "--local-ranks-filter=1", "--role=worker"],
+        ["--local_ranks_filter=0,2"],
+    ],
+    ids=["redirects", "tee", "filter"],
+)
+def test_log_flags_give_the_same_files_and_console(sandbox, flags):
+    def files(name):
+        [folder] = (sandbox.folder / name).glob("none_*")
+        return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*.log")}
+
+    def said(text):
+        return sorted(re.findall(r"(?:\[\w+\]:)?(?:apple|pear|error) \d", text))
+
+    script = sandbox.script(
+        "import os\n"
+        "for fd, word in (1, 'apple'), (1, 'pear'), (2, 'error'):\n"
+        "    os.write(fd, f'{word} {os.environ[\"RANK\"]}\\n'.encode())\n"
+    )
+    shape = ["--nproc-per-node=3", f"--master-port={free_port()}", *flags]
+    ours = sandbox.run(*shape, "--log-dir=ours", script)
+    theirs = torchrun(sandbox, *shape, "--log-dir=theirs", script)
+
+    assert files("ours") == files("theirs")
+    assert said(ours.stdout) == said(theirs.stdout) != []
+    assert said(ours.stderr) == said(theirs.stderr) != []
+
+
+def test_a_module_is_run_as_python_would(sandbox):
+    (sandbox.folder / "package").mkdir()
+    sandbox.script("import sys\nprint(__name__, __package__, sys.argv[1:])", "package/train.py")
+
+    assert sandbox.run("-m", "package.train", "-x").stdout == "__main__ package ['-x']\n"
+
+
+def test_a_program_that_is_not_python_runs_unwatched(sandbox):
+    job = sandbox.start("--no-python", "sh", "-c", "echo $RANK; until [ -e finish ]; do sleep 0.1; done")
+    job.wait_for_output("0")
+
+    assert [rank["state"] for rank in sandbox.json("status")[0]["ranks"]] == ["unwatched"]
+    (sandbox.folder / "finish").touch()
+    job.finish()
+
+
+def test_in_a_shell_script_the_python_with_the_group_speaks_for_the_rank(sandbox):
+    sandbox.script(
+        "import threading, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "threading.Event().wait() if dist.get_rank() else dist.barrier()\n"
+    )
+    python = sys.executable
+    wrapper = (
+        f"{python} -c 'raise OSError' 2>/dev/null; {python} -c 'import signal; signal.pause()' & {python} script.py"
+    )
+    job = sandbox.run("--nproc-per-node=2", "--hang-timeout=2", "--no-python", "sh", "-c", wrapper, status=1)
+
+    assert [(incident["kind"], incident["ranks"]) for incident in job.acted_on] == [("hang", [1])]
+    assert "script.py:3" in job.stderr
+
+
+def test_a_workers_children_stay_dormant(sandbox):
+    script = sandbox.script(
+        "import multiprocessing, subprocess, sys\n"
+        "subprocess.run([sys.executable, '-c', 'import sys; print(\"nccl_supervisor\" in sys.modules); 1 / 0'])\n"
+        "child = multiprocessing.get_context('fork').Process(target=__import__('ctypes').string_at, args=[0])\n"
+        "child.start()\n"
+        "child.join()\n"
+        "print('nccl_supervisor' in sys.modules, 'torch' in sys.modules)\n"
+    )
+    job = sandbox.run(script)
+
+    assert job.stdout == "False\nTrue False\n"
+    assert job.report["incidents"] == []
+
+
+@pytest.mark.parametrize("kind", ["auto", "cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_workers_are_counted_as_torchrun_counts_them(sandbox, kind):
+    from torch.distributed.run import determine_local_world_size
+
+    job = sandbox.run(f"--nproc-per-node={kind}", "--no-python", "true")
+
+    assert len(job.report["ranks"]) == determine_local_world_size(kind)
+
+
+def test_a_flag_that_cannot_apply_says_so(sandbox):
+    flags = ["--monitor-interval=5", "--start-method=fork", "--numa-binding=node", "--rdzv-conf=a=1", "--logs-specs=x"]
+    flags += ["--event-log-handler=console", "--rdzv-backend=etcd", "--master-port=1234", "--node-rank=2"]
+    job = sandbox.run(*flags, "--no-python", "true")
+
+    for flag in flags:
+        assert re.search(f"^supervisor: {flag.partition('=')[0]}.* (has no effect|is not used): ", job.stderr, re.M), (
+            flag
+        )
+
+
+def test_the_launcher_never_imports_torch(sandbox):
+    job = sandbox.start("--no-python", "sh", "-c", "echo up; until [ -e finish ]; do sleep 0.1; done")
+    job.wait_for_output("up")
+
+    assert "libtorch" not in Path(f"/proc/{job.process.pid}/maps").read_text()
+    (sandbox.folder / "finish").touch()
+    job.finish()
