@@ -10,7 +10,7 @@ from nccl_supervisor.ncclext import frames
 from nccl_supervisor.ncclext.messages import Error, clip
 
 # Gloo raises plain RuntimeErrors, and a misused backend raises DistBackendError too: the text decides.
-_FROM_TRANSPORT = re.compile(r"gloo[/\\]transport|Gloo connect|ProcessGroupGloo|monitoredBarrier|Watchdog caught")
+_FROM_TRANSPORT = re.compile(r"gloo[/\\]transport|Gloo connect|monitoredBarrier|Watchdog caught")
 _TIMEOUT = re.compile(r"[Tt]imed out|timeout|Timeout|failed to pass monitoredBarrier")
 _BROKEN = re.compile(r"ncclRemoteError|ncclSystemError|remote process exit|communicator was aborted|Connection ")
 

@@ -17,7 +17,7 @@ MAX_FRAMES = 64
 MAX_THREADS = 12
 
 _STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
-_PLUMBING = re.compile(r"-packages/torch/|/nccl_supervisor/ncclext/")
+_OURS = "/nccl_supervisor/ncclext/"
 
 
 def in_standard_library(file: str) -> bool:
@@ -29,7 +29,7 @@ def in_torch(file: str) -> bool:
 
 
 def is_users(file: str) -> bool:
-    return not (in_standard_library(file) or _PLUMBING.search(file))
+    return not (in_standard_library(file) or in_torch(file) or _OURS in file)
 
 
 def walk(frame: FrameType | None) -> list[FrameType]:
@@ -49,7 +49,7 @@ def describe(file: str, line: int | None, function: str) -> Frame:
 
 def site(stack: Iterable[Place]) -> Frame | None:
     """The innermost place outside torch and the standard library."""
-    known = list(stack)
+    known = [place for place in stack if _OURS not in place[0]]
     chosen = next((place for place in known if is_users(place[0])), known[0] if known else None)
     return describe(*chosen) if chosen else None
 

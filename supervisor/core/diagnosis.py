@@ -25,6 +25,7 @@ def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
     if snapshot.failed:
         return Diagnosis(snapshot, waits, _explain_failure(snapshot, waits, limits))
     findings: list[Finding | None] = [
+        mismatch.find(snapshot, waits, look_back=False),
         leaving.find(snapshot, waits),
         deadlock.find(snapshot, waits),
         *hang.find(snapshot, waits, limits),
@@ -32,10 +33,11 @@ def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
         teardown.find(snapshot, waits, limits),
         stall.find(snapshot, waits, limits),
     ]
-    verdict = next((finding for finding in findings if isinstance(finding, Verdict)), None)
-    # A mismatch whose minority is still open waits for the other members, but no longer than anything else does.
-    if verdict or ((clash := mismatch.find(snapshot, waits, look_back=False)) and clash.proved):
-        verdict = mismatch.find(snapshot, waits, look_back=True) or verdict
+    verdicts = [finding for finding in findings if isinstance(finding, Verdict)]
+    verdict = None
+    # A mismatch or deadlock whose minority is still open waits for the other members, until their time is up.
+    if any(each.proved for each in verdicts):
+        verdict = mismatch.find(snapshot, waits, look_back=True) or verdicts[0]
     return Diagnosis(snapshot, waits, verdict, [finding for finding in findings if isinstance(finding, Countdown)])
 
 

@@ -67,18 +67,20 @@ class Waits:
         self.unconfirmed = [wait for wait in shared.values() if wait.collective and wait not in self.all]
 
     @functools.cached_property
-    def cycle(self) -> frozenset[int]:
-        """The ranks that block each other for good, without those that merely wait behind them.
-
-        A rank with several unfinished collectives may need only one, so it is stuck only if all are.
-        """
+    def stuck(self) -> frozenset[int]:
+        """The ranks that can never move. One with several unfinished collectives may need only one of them."""
         stuck = set(self.of)
         while True:
             blocked = {wait for wait in self.all if _is_blocked(wait, stuck)}
             still = {rank for rank in stuck if all(wait in blocked for wait in self.of[rank])}
             if still == stuck:
-                break
+                return frozenset(stuck)
             stuck = still
+
+    @functools.cached_property
+    def cycle(self) -> frozenset[int]:
+        """The ranks that block each other, without those that are merely stuck behind them."""
+        stuck = set(self.stuck)
         while True:
             sides = {wait for rank in stuck for wait in self.of[rank]}
             needed = stuck & set().union(*(wait.awaited for wait in sides))

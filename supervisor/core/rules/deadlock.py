@@ -50,7 +50,11 @@ def verdict(snapshot: Snapshot, waits: Waits) -> Verdict:
     details = [line for wait in shown for line in phrases.waiter_lines(snapshot, wait, name_it=True)]
     p2p = all(is_p2p(wait.collective) if wait.collective else not wait.is_setup for wait in order)
     details += phrases.handling_lines(snapshot, ranks)
-    return Verdict(Incident.DEADLOCK, ranks, summary, details, _P2P_HINT if p2p else _GROUPS_HINT)
+    # Ranks that are still on their way could turn the minority into the majority.
+    unheard = {view.rank for view in snapshot.alive if view.watched and not view.placed}
+    absent = len(frozenset().union(*(wait.awaited | (wait.members & unheard) for wait in order)) - waits.stuck)
+    decided = not absent or (not tie and len(sides[largest]) - len(sides[order[1]]) > absent)
+    return Verdict(Incident.DEADLOCK, ranks, summary, details, _P2P_HINT if p2p else _GROUPS_HINT, proved=decided)
 
 
 def _is_surely_blocked(view: RankView, own: list[Wait]) -> bool:

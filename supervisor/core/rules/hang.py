@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from nccl_supervisor.proto.text import ranks_text, seconds_text
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Look
@@ -31,7 +31,7 @@ _STOPPED_HINT = "Something sent it SIGSTOP or SIGTSTP, so it cannot say where it
 _TIMED_OUT_HINT = "PyTorch's own timeout fired first. If the rank is only slow, give the group a longer one."
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Clock:
     """One wait's countdown on the ranks at its end."""
 
@@ -120,7 +120,7 @@ def _clocks(snapshot: Snapshot, waits: Waits, limits: Limits) -> Iterator[_Clock
 
 def _verdict(snapshot: Snapshot, waits: Waits, clocks: list[_Clock], ranks: list[int]) -> Verdict:
     if waits.cycle.issuperset(ranks) and all(_waits_on_peers(snapshot.ranks[rank]) for rank in waits.cycle):
-        return deadlock.verdict(snapshot, waits)
+        return dataclasses.replace(deadlock.verdict(snapshot, waits), proved=True)
     direct = [clock for clock in clocks if not clock.left_s.keys().isdisjoint(ranks)]
     clock = max(direct, key=lambda each: (each.wait.exact, -each.wait.seq, each.waited_s))
     wait, first = clock.wait, snapshot.ranks[min(clock.left_s.keys() & ranks)]

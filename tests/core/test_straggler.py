@@ -1,0 +1,47 @@
+import random
+
+from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat
+from nccl_supervisor.supervisor.core.straggler import StragglerWatch
+
+
+def reports(seconds, shares_at, moving_at=lambda second: True, ranks=4, seed=0):
+    """Feeds a second at a time. Each share of time in collectives is sampled by ten polls, as in a worker."""
+    rng, watch, found = random.Random(seed), StragglerWatch(), []
+    beats = [Heartbeat(phase="TRAINING", collectives=1) for _ in range(ranks)]
+    for second in range(seconds):
+        for beat, share in zip(beats, shares_at(second), strict=True):
+            beat.watched_s += 1
+            beat.in_collective_s += sum(rng.random() < share for _ in range(10)) / 10
+            beat.collectives += 4 * moving_at(second)
+        if verdict := watch.add(beats, dict.fromkeys(range(ranks), "node-a")):
+            found.append((second, verdict))
+    return found
+
+
+def test_a_plain_straggler_is_reported_once_within_seconds_with_its_cost():
+    [(second, verdict)] = reports(200, lambda _: [1, 1, 0.1, 1])
+
+    assert (second, verdict.ranks) == (5, [2])
+    assert 80 <= int(verdict.summary.split("about ")[1].split("%")[0]) <= 100
+
+
+def test_a_slight_one_takes_longer():
+    [(second, verdict)] = reports(200, lambda _: [0.1, 0.4, 0.4, 0.4])
+
+    assert verdict.ranks == [0]
+    assert second >= 15
+
+
+def test_one_long_pause_makes_no_straggler():
+    def pausing(second):
+        return 20 <= second % 100 < 80
+
+    assert reports(500, lambda s: [0, 1, 1, 1] if pausing(s) else [0.2] * 4, lambda s: not pausing(s)) == []
+
+
+def test_two_slow_ranks_are_no_straggler():
+    assert reports(200, lambda _: [0.1, 0.1, 0.9, 0.9]) == []
+
+
+def test_sampling_noise_makes_none_in_hours():
+    assert reports(20_000, lambda _: [0.5, 0.5], ranks=2) == []

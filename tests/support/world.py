@@ -1,0 +1,149 @@
+"""Simulated workers. Each runs a program, which is a list of the steps below, and says what a real one would."""
+
+import math
+from dataclasses import dataclass, field
+
+from nccl_supervisor.ncclext.messages import rank_ranges
+from nccl_supervisor.proto.v1 import observation_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Enter:
+    op: str = "all_reduce"
+    group: str = "0"
+    size: int = 8
+    blocked: str = "YES"  # "NO": it sleeps beside the collective.
+    never_ends: bool = False
+
+
+@dataclass(frozen=True)
+class Stay:
+    """Time spent outside collectives. `flags` are true in the observation meanwhile, such as "stopped"."""
+
+    seconds: float = math.inf
+    working: bool = False
+    doing: str = "OTHER"
+    flags: tuple = ()
+    line: int = 41
+
+
+@dataclass(frozen=True)
+class Die:
+    status: int = -9
+    error: str = ""
+    origin: str = "OWN"
+    last_words: bool = False
+
+
+def work(seconds=math.inf):
+    return Stay(seconds, working=True)
+
+
+@dataclass
+class Worker:
+    rank: int
+    program: list
+    since: float  # When it began its current step.
+    issued: dict = field(default_factory=dict)
+    entries: list = field(default_factory=list)
+    entered: bool = False
+    death: Die | None = None
+
+    @property
+    def step(self):
+        return None if self.death else self.program[0] if self.program else Die(0, last_words=True)
+
+
+class World:
+    """The workers of one attempt. On Gloo a rank fails as soon as a member of its collective is dead."""
+
+    def __init__(self, programs, groups, backend, group_timeout_s, now):
+        self.workers = {rank: Worker(rank, list(program), now) for rank, program in enumerate(programs)}
+        self.groups = {"0": list(self.workers), **groups}
+        self.backend = backend
+        self.group_timeout_s = group_timeout_s
+
+    def advance(self, now, running):
+        """Only the ranks in `running` take steps."""
+        while any([self._take_step(self.workers[rank], now, running) for rank in running]):  # noqa: C419
+            pass
+
+    def _take_step(self, worker, now, running):
+        step = worker.step
+        if isinstance(step, Die):
+            worker.death, worker.since = step, now
+        elif isinstance(step, Stay) and now - worker.since >= step.seconds:
+            self._next(worker, now)
+        elif isinstance(step, Enter) and not worker.entered:
+            worker.entered, worker.issued[step.group] = True, worker.issued.get(step.group, 0) + 1
+            worker.entries.append((step, worker.issued[step.group]))
+        elif isinstance(step, Enter):
+            members = [self.workers[rank] for rank in self.groups[step.group]]
+            if self.backend == "gloo" and any(each.death for each in members):
+                worker.program[0] = Die(1, "Connection closed by peer", "CONNECTION")
+            elif all(self._joins(each, step) and each.rank in running for each in members):
+                for each in members:
+                    self._next(each, now)
+            else:
+                return False
+        else:
+            return False
+        return True
+
+    @staticmethod
+    def _joins(worker, step):
+        own = worker.step
+        return worker.entered and own == Enter(step.op, step.group, step.size, getattr(own, "blocked", ""))
+
+    @staticmethod
+    def _next(worker, now):
+        worker.program.pop(0)
+        worker.entered, worker.since = False, now
+
+    def observe(self, rank, now, look_id=None):
+        worker = self.workers[rank]
+        step, death, age_s = worker.step, worker.death, now - worker.since
+        seen = pb.RankObservation(rank=rank, pid=1000 + rank)
+        waiting = isinstance(step, Enter) and age_s >= 1
+        seen.heartbeat.MergeFrom(
+            pb.Heartbeat(phase="TRAINING", collectives=len(worker.entries), still_s=age_s, seems_waiting=waiting)
+        )
+        if death:
+            seen.exit.status, seen.ended_s = death.status, age_s
+            if death.error or death.last_words:
+                seen.look.MergeFrom(self._look(worker, 0, 0))
+                seen.look.ending.SetInParent()
+            if death.error:
+                site = pb.Frame(file="train.py", line=7, function="step")
+                seen.look.error.MergeFrom(pb.Error(type="Error", message=death.error, origin=death.origin, site=site))
+            return seen
+        for flag in getattr(step, "flags", ()):
+            setattr(seen, flag, True)
+        if age_s >= 2:
+            working = step.working if isinstance(step, Stay) else self.backend == "nccl"
+            seen.activity.MergeFrom(pb.Activity(idle_s=0 if working else age_s, cpu=working, network_idle_s=age_s))
+        if look_id is not None and not seen.silent:
+            seen.look.MergeFrom(self._look(worker, look_id, age_s))
+        return seen
+
+    def _look(self, worker, look_id, age_s):
+        step = worker.step
+        look = pb.Look(id=look_id, parked_s=age_s, doing=getattr(step, "doing", "OTHER"))
+        if isinstance(step, Enter):
+            look.blocked = pb.Look.Blocked.Value(step.blocked)
+            look.site.MergeFrom(pb.Frame(file="train.py", line=88, function="main", source="loss.backward()"))
+        elif step:
+            line = getattr(step, "line", 1)
+            look.site.MergeFrom(pb.Frame(file="data.py", line=line, function="fetch", source="self.ready.wait()"))
+        for name, members in self.groups.items():
+            if worker.rank in members:
+                facts = {"issued": worker.issued.get(name, 0), "timeout_s": self.group_timeout_s, "creation": 1}
+                look.groups.add(backend=self.backend, name=name, members=rank_ranges(members), **facts)
+        for entry, seq in worker.entries[-8:]:
+            inputs = [{"sizes": [entry.size], "dtype": "Float"}]
+            look.collectives.add(
+                backend=self.backend, group=entry.group, seq=seq, op=entry.op, inputs=inputs, state="FINISHED"
+            )
+        if worker.entered and isinstance(step, Enter):
+            look.collectives[-1].state = pb.Collective.RUNNING
+        return look

@@ -1,0 +1,134 @@
+"""Small parts whose edge cases real jobs reach too rarely."""
+
+import itertools
+import os
+import typing
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from nccl_supervisor.agent import oom
+from nccl_supervisor.ncclext import entries, errors, messages
+from nccl_supervisor.proto.text import plain, ranges_text
+from nccl_supervisor.proto.v1 import observation_pb2
+from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.supervisor.server import history
+
+SEEDED = settings(derandomize=True, deadline=None, database=None)
+
+
+@SEEDED
+@given(st.sets(st.integers(0, 200)))
+def test_ranges_hold_exactly_their_ranks(ranks):
+    packed = messages.rank_ranges(list(ranks))
+
+    assert [rank for each in packed for rank in range(each["start"], each["stop"], each["step"])] == sorted(ranks)
+
+
+def test_a_mesh_group_is_one_range_and_many_ranks_read_short():
+    assert messages.rank_ranges(list(range(3, 16384, 8))) == [{"start": 3, "stop": 16380, "step": 8}]
+    assert ranges_text([3, 0, 2]) == "0, 2-3"
+    assert ranges_text(range(0, 100, 2)) == "0, 2, 4, 6, 8, 10, 12, 14 and 42 more"
+
+
+@SEEDED
+@given(st.text(st.characters()))
+def test_plain_text_is_one_line_without_control_characters(text):
+    assert len(f"{plain(text)}.".splitlines()) == 1
+    assert "\x1b" not in plain(text).encode().decode()
+
+
+@pytest.mark.parametrize(
+    "name", ["Frame", "Stack", "Group", "Collective", "Call", "Error", "Heartbeat", "Ending", "Look"]
+)
+def test_a_workers_messages_mirror_the_protocol(name):
+    assert set(typing.get_type_hints(getattr(messages, name))) == set(
+        getattr(observation_pb2, name).DESCRIPTOR.fields_by_name
+    )
+
+
+def entry(name, seq, p2p_seq, *, retired, sizes=([4],)):
+    return {
+        "profiling_name": f"nccl:{name}",
+        "process_group": ["1", ""],
+        "collective_seq_id": seq,
+        "p2p_seq_id": p2p_seq,
+        "is_p2p": name.startswith(("send", "recv")),
+        "retired": retired,
+        "state": "completed" if retired else "scheduled",
+        "time_created_ns": 0,
+        **{f"{side}_sizes": list(sizes) for side in ("input", "output")},
+        **{f"{side}_dtypes": ["Float"] * len(sizes) for side in ("input", "output")},
+    }
+
+
+@pytest.mark.parametrize("retired", [True, False])
+def test_a_batch_is_one_collective_with_the_state_of_its_last_entry(retired):
+    recorded = [
+        entry("broadcast", 1, 0, retired=False),
+        entry("send 0->1", 1, 1, retired=False),
+        entry("recv 0<-2", 1, 1, retired=False),
+        entry("coalesced", 1, 1, retired=retired, sizes=()),
+    ]
+    first, batch = (
+        entries.collective(unit, [4, 5, 6], timing=False, blocking_wait=False) for unit in entries.batches(recorded)
+    )
+
+    assert (first["op"], first["state"]) == ("broadcast", "RUNNING")
+    assert (batch["op"], batch["sends_to"], batch["receives_from"]) == ("batch_isend_irecv", [5], [6])
+    assert batch["state"] == ("FINISHED" if retired else "RUNNING")
+
+
+def chained(*raised, explicit=False):
+    for earlier, later in itertools.pairwise(raised):
+        later.__context__, later.__cause__ = earlier, earlier if explicit else None
+    return raised[-1]
+
+
+def closed():
+    return RuntimeError("[/gloo/gloo/transport/tcp/pair.cc:553] Connection closed by peer")
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (ValueError("Connection closed by peer"), ("ValueError", "OWN", False)),
+        (RuntimeError("DataLoader timed out after 5 seconds"), ("RuntimeError", "OWN", False)),
+        (RuntimeError("ProcessGroupGloo::allreduce: unsupported layout"), ("RuntimeError", "OWN", False)),
+        (closed(), ("RuntimeError", "CONNECTION", False)),
+        (RuntimeError("[gloo/transport/tcp/unbound_buffer.cc] Timed out waiting"), ("RuntimeError", "TIMEOUT", False)),
+        (chained(closed(), KeyError("wrapped"), explicit=True), ("RuntimeError", "CONNECTION", False)),
+        (chained(ValueError("first"), closed()), ("ValueError", "OWN", True)),
+        (chained(closed(), closed()), ("RuntimeError", "CONNECTION", True)),
+    ],
+    ids=repr,
+)
+def test_an_exception_is_the_scripts_own_unless_the_transport_raised_it(error, expected):
+    described = errors.describe(error)
+
+    assert (described["type"], described["origin"], described["failed_again"]) == expected
+
+
+def test_only_a_fresh_kill_in_the_cgroup_is_evidence(tmp_path, monkeypatch):
+    counter = tmp_path / "memory.events"
+    counter.write_text("oom 9\noom_kill 3\n")
+    monkeypatch.setattr(oom, "_counter_file", lambda: counter)
+    witness = oom.OomWitness()
+    assert witness.evidence(os.getpid()) == ""
+
+    counter.write_text("oom 9\noom_kill 4\n")
+    assert "cgroup" in witness.evidence(os.getpid())
+    for _ in range(10):
+        witness.tick()
+    assert witness.evidence(os.getpid()) == ""
+
+
+def test_the_history_keeps_the_jobs_that_changed_last(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "MAX_JOBS", 3)
+    past = history.History(tmp_path / "history.db")
+    for number in [0, 1, 2, 0, 3]:
+        past.save(Report(id=f"id-{number}", job=f"job-{number}", started_at=number))
+
+    assert [past.latest(f"job-{number}") is not None for number in range(4)] == [True, False, True, True]
+    assert (past.latest().id, past.latest("id-2").job) == ("id-3", "job-2")
