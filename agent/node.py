@@ -36,6 +36,7 @@ _REPORT_EVERY_S = 1.0
 _MAX_BATCH_BYTES = 1 << 20
 _ORDERS_S = 30.0  # How long ended workers wait for the supervisor's word.
 _FAREWELL_S = 3.0
+_ATTACH_S = 10.0
 
 
 class Agent:
@@ -78,6 +79,7 @@ class Agent:
         self._standing: pb.AgentMessage | None = pb.AgentMessage(ready=pb.Ready(store=self._store.address))
         self._leaving: pb.Leaving | None = None
         self._exit_status: int | None = None
+        self._all_watched_at = 0.0
         self._said: set[str] = set()
 
     async def run(self) -> int:
@@ -121,6 +123,7 @@ class Agent:
                 reported_at = now
                 self._oom.tick()
                 self._report(ranks)
+                self._mention_unwatched(ranks, now)
             statuses = [rank.exit.status for rank in ranks if rank.exit]
             over = any(statuses) or len(statuses) == len(ranks)
             if (self._stage and not self._stage.done()) or not (over or self._leaving):
@@ -287,6 +290,13 @@ class Agent:
         attempt = self._attempt
         if attempt and hello["attempt"] == attempt.number and (rank := attempt.ranks.get(hello["rank"])):
             await rank.attachment(int(hello["pid"])).serve(connection, for_dumps=hello["for_dumps"])
+
+    def _mention_unwatched(self, ranks: list[Rank], now: float) -> None:
+        if unwatched := [rank.number for rank in ranks if rank.unwatched and rank.exit is None]:
+            if now - self._all_watched_at >= _ATTACH_S:
+                self._say_once(f"not watching {ranks_text(unwatched)}: only the exit status counts", key="unwatched")
+        else:
+            self._all_watched_at = now
 
     def _warn(self, rank: int, text: str) -> None:
         self._say_once(f"rank {rank}: {plain(text)}", key=text)

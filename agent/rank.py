@@ -61,6 +61,15 @@ class Rank:
         return worker if worker and worker.connected and not worker.silent and self.exit is None else None
 
     @property
+    def unwatched(self) -> bool:
+        """No Python has attached. Or it lives on without our thread, after an exec or a failure of that thread."""
+        worker = self.worker
+        if worker is None:
+            return True
+        alive = self.tree.status is None if worker.pid == self.tree.pid else bool(worker.open_connections)
+        return alive and not worker.connected and worker.ended_at is None and worker.silent
+
+    @property
     def finished(self) -> bool:
         """A shell script may die of a signal while its Python is still saving."""
         return self.exit is not None and not (self.worker and self.worker.connected)
@@ -121,9 +130,11 @@ class Rank:
         ends = [at for at in (self._exited_at, worker.ended_at if worker else None) if at is not None]
         if ends:
             seen.ended_s = now - min(ends)
-        if worker is None or (worker.pid == self.tree.pid and self._is_detached(worker)):
+        if worker is None or self.unwatched:
             return seen
         seen.heartbeat.CopyFrom(worker.heartbeat)
+        seen.wrapped = worker.pid != self.tree.pid
+        seen.python_gone = seen.wrapped and not worker.open_connections and self.exit is None
         if worker.look and (whole or worker.look is not self._sent_look):
             seen.look.CopyFrom(worker.look)
             self._sent_look = worker.look
@@ -142,10 +153,6 @@ class Rank:
             if self._dump.site:
                 seen.dumped_site.CopyFrom(self._dump.site)
         return seen
-
-    def _is_detached(self, worker: Attachment) -> bool:
-        """It lives on without our thread: it has called exec, or the thread has failed."""
-        return self.tree.status is None and not worker.connected and worker.ended_at is None and worker.silent
 
     def _tree_changed(self) -> None:
         if self.tree.status is not None and self._settling is None:

@@ -48,10 +48,11 @@ def process_group(backend: str | None = None, **options: Any) -> Iterator[Proces
     """Initialise the default group, with the arguments of `init_process_group`, and end it in the right way.
 
     After a clean end, or `sys.exit(0)`, the group is flushed and destroyed. After an exception it is left as it
-    is, since a destroy would wait for peers that wait for this rank, and the supervisor is told.
+    is, since a destroy would wait for peers that wait for this rank. If they do, that is a crash at once.
     """
     import torch.distributed as dist
 
+    from nccl_supervisor.ncclext import errors
     from nccl_supervisor.ncclext.c10d import Torch
 
     def destroy() -> None:
@@ -69,6 +70,6 @@ def process_group(backend: str | None = None, **options: Any) -> Iterator[Proces
         raise
     except Exception as error:
         if monitor is not None:
-            monitor.end.note_error(error)
+            monitor.end.abandoned = errors.describe(error)
         raise
     destroy()

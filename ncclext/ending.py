@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import FrameType, TracebackType
 from typing import NoReturn
 
@@ -19,6 +20,14 @@ from nccl_supervisor.ncclext.messages import Call, Error, Frame
 _PRINTING_S = 0.3
 
 
+@dataclass
+class ExitRequest:
+    status: int
+    site: Frame | None = None
+    handling: Error | None = None
+    failed_call: Call | None = None
+
+
 class ScriptEnd:
     """The hooks run on the main thread and only take notes. The monitor's thread reports them."""
 
@@ -27,44 +36,33 @@ class ScriptEnd:
         self._wake = wake
         self._error: Error | None = None
         self._error_at = 0.0
-        self._exit_status: int | None = None
         self.root_frame: FrameType | None = None  # The script's outermost frame, once the monitor has seen it.
         self.ended = False
-        self.status: int | None = None
-        self.exit_site: Frame | None = None
+        self.exit: ExitRequest | None = None  # Unknown after a bare `raise SystemExit`.
         self.failed_call: Call | None = None
-        self.handled_at_exit: Error | None = None
+        self.abandoned: Error | None = None  # The exception that left `process_group()`.
 
     @property
     def error(self) -> Error | None:
         return self._error if self.ended or time.monotonic() - self._error_at >= _PRINTING_S else None
 
     def install(self) -> None:
-        previous_hook, real_exit = sys.excepthook, sys.exit
+        previous_hook = sys.excepthook
 
         def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
             # Libraries call the hook to print what they have caught, but never with the script off the stack.
-            if sys.flags.inspect == 0 and error is getattr(sys, "last_value", None) and self._script_is_off_stack():
-                self.note_error(error)
+            if sys.flags.inspect == 0 and error is getattr(sys, "last_value", None) and _script_is_off_stack():
+                self._note_error(error)
             previous_hook(kind, error, trace)
 
         # The interpreter tells nobody the code of a SystemExit.
-        @functools.wraps(real_exit)
-        def exit(status: str | int | None = None, /) -> NoReturn:
-            if threading.current_thread() is threading.main_thread() and not self.ended:
-                self._note_exit(status, sys._getframe(1))
-            real_exit(status)
+        @functools.wraps(sys.exit)
+        def exit(status: object = None, /) -> NoReturn:
+            raise self._watched(SystemExit() if status is None else SystemExit(status))
 
         sys.excepthook, sys.exit = excepthook, exit
         # Runs as soon as the script is over, before threads are joined and atexit hooks run: either may hang.
         threading._register_atexit(self.note_end)  # type: ignore[attr-defined]
-
-    def note_error(self, error: BaseException) -> None:
-        with contextlib.suppress(Exception):
-            if self._error is None:
-                self.failed_call = self._torch.call(errors.raised_in(errors.cause(error)))
-                self._error_at = time.monotonic()
-                self._error = errors.describe(error)
 
     def note_end(self) -> None:
         if self.ended:
@@ -72,22 +70,48 @@ class ScriptEnd:
         root, self.root_frame = self.root_frame, None
         uncaught = getattr(sys, "last_value", None)
         if root and dis.opname[root.f_code.co_code[root.f_lasti]].startswith("RETURN"):
-            self.status, self.exit_site, self.handled_at_exit, self.failed_call = 0, None, None, None
-            self._error = None  # The script caught what left process_group().
+            self.exit = ExitRequest(0)
         elif isinstance(uncaught, BaseException) and root in errors.raised_in(uncaught):
-            self.note_error(uncaught)  # The script has replaced our hook.
-        elif self._error is None:
-            self.status = self._exit_status
+            self._note_error(uncaught)  # The script has replaced our hook.
         self.ended = True
         self._wake()
 
-    def _script_is_off_stack(self) -> bool:
-        return frames.walk(sys._getframe())[-1].f_code.co_name not in ("<module>", "_run_module_as_main")
-
-    def _note_exit(self, status: object, caller: FrameType) -> None:
+    def _note_error(self, error: BaseException) -> None:
         with contextlib.suppress(Exception):
-            self._exit_status = status & 0xFF if isinstance(status, int) else int(status is not None)
-            self.exit_site = frames.site(frames.places(frames.walk(caller)))
-            if (handled := sys.exc_info()[1]) and isinstance(handled, Exception):
-                self.handled_at_exit = errors.describe(handled)
-                self.failed_call = self._torch.call(errors.raised_in(errors.cause(handled)))
+            if self._error is None:
+                self.failed_call = self._failed_call(error)
+                self._error_at = time.monotonic()
+                self._error = errors.describe(error)
+
+    def _failed_call(self, error: BaseException) -> Call | None:
+        return self._torch.call(errors.raised_in(errors.cause(error)))
+
+    def _watched(self, leaving: SystemExit) -> SystemExit:
+        with contextlib.suppress(Exception):
+            if threading.get_ident() == threading.main_thread().ident and not self.ended:
+                code = leaving.code
+                request = ExitRequest(code & 0xFF if isinstance(code, int) else int(code is not None))
+                request.site = frames.site(frames.places(frames.steps(sys._getframe())))
+                if isinstance(handled := sys.exc_info()[1], Exception):
+                    request.handling, request.failed_call = errors.describe(handled), self._failed_call(handled)
+                leaving.__dict__["_witness"] = _Witness(self, request)
+        return leaving
+
+
+class _Witness:
+    """Dies with its SystemExit: under the script's frames if that was caught, and with none if it ended the script."""
+
+    def __init__(self, end: ScriptEnd, request: ExitRequest) -> None:
+        self._end = end
+        self._request = request
+
+    def __del__(self, current_frame: Callable[[], FrameType] = sys._getframe) -> None:
+        if not self._end.ended and current_frame().f_back is None:
+            self._end.exit, self._end.failed_call = self._request, self._request.failed_call
+
+    def __reduce__(self) -> tuple[type[object], tuple[()]]:
+        return object, ()
+
+
+def _script_is_off_stack() -> bool:
+    return frames.steps(sys._getframe())[-1].code.co_name not in ("<module>", "_run_module_as_main")

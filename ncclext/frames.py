@@ -1,4 +1,8 @@
-"""Turns Python frames into messages, and finds the line that a user should be shown."""
+"""Turns Python frames into messages, and finds the line that a user should be shown.
+
+A frame that we hold keeps its locals alive after its function returns, tensors included. So another thread's
+frames are copied into steps at once, before any call that could release the GIL.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,8 @@ import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 from nccl_supervisor.ncclext.messages import Frame, Stack, clip
 
@@ -18,6 +23,14 @@ MAX_THREADS = 12
 
 _STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-packages/|dist-packages/)")
 _OURS = "/nccl_supervisor/ncclext/"
+
+
+class Step(NamedTuple):
+    """Where one frame stood."""
+
+    code: CodeType
+    offset: int
+    line: int | None
 
 
 def in_standard_library(file: str) -> bool:
@@ -41,6 +54,15 @@ def walk(frame: FrameType | None) -> list[FrameType]:
     return frames
 
 
+def step(frame: FrameType | None) -> Step | None:
+    return Step(frame.f_code, frame.f_lasti, frame.f_lineno) if frame else None
+
+
+def steps(frame: FrameType | None) -> list[Step]:
+    """Innermost first."""
+    return [Step(each.f_code, each.f_lasti, each.f_lineno) for each in walk(frame)]
+
+
 def describe(file: str, line: int | None, function: str) -> Frame:
     line = max(line or 0, 0)
     source = linecache.getline(file, line).strip()
@@ -54,24 +76,24 @@ def site(stack: Iterable[Place]) -> Frame | None:
     return describe(*chosen) if chosen else None
 
 
-def places(frames: Iterable[FrameType]) -> Iterator[Place]:
-    return ((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) for frame in frames)
+def places(stack: Iterable[Step]) -> Iterator[Place]:
+    return ((each.code.co_filename, each.line, each.code.co_name) for each in stack)
 
 
 def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
-def other_threads() -> dict[str, list[FrameType]]:
-    """The frames of every thread but the main one and the caller's."""
+def other_threads() -> dict[str, list[Step]]:
+    """The stack of every thread but the main one and the caller's."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     skipped = (threading.main_thread().ident, threading.get_ident())
     current = sys._current_frames()
-    return {f"{names.get(ident, 'thread')} ({ident:#x})": walk(current[ident]) for ident in current.keys() - skipped}
+    return {f"{names.get(ident, 'thread')} ({ident:#x})": steps(current[ident]) for ident in current.keys() - skipped}
 
 
 def stacks() -> list[Stack]:
-    threads = [("main", walk(main_frame())), *sorted(other_threads().items())]
+    threads = [("main", steps(main_frame())), *sorted(other_threads().items())]
     return [
         {"thread": clip(name, 100), "frames": [describe(*place) for place in places(frames[:MAX_FRAMES])]}
         for name, frames in threads[:MAX_THREADS]

@@ -104,6 +104,7 @@ class Ending(TypedDict):
     status: int | None
     site: Frame | None
     left_groups_open: bool
+    threads_running: bool
 
 
 class Look(TypedDict):
@@ -120,6 +121,7 @@ class Look(TypedDict):
     error: Error | None
     handling: Error | None
     ending: Ending | None
+    abandoned: bool
 
 
 class Hello(TypedDict):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import os
 import signal
 import threading
@@ -31,8 +33,7 @@ class Monitor:
         self.end = ScriptEnd(self._torch, channel.wake)
         self._observer = Observer(self._torch, self.end)
         self._fence = Fence()
-        self._thread = threading.Thread(target=self._run, name="nccl-supervisor", daemon=True)
-        self._thread.pydev_do_not_trace = True  # type: ignore[attr-defined]  # Or debugpy would suspend it too.
+        self._running = threading.Lock()
         self._fence_by: float | None = None
         self._fenced = False
         self._closing = False
@@ -45,7 +46,9 @@ class Monitor:
         # The thread inherits this mask. A script that blocks signals to wait for them must not lose one to us.
         previous = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {DUMP_SIGNAL, *_FAULT_SIGNALS})
         try:
-            self._thread.start()
+            self._running.acquire()
+            # Not a threading.Thread: a script that joins every thread it can list would wait for ours for ever.
+            _thread.start_new_thread(self._run, ())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
@@ -54,9 +57,11 @@ class Monitor:
         self.end.note_end()
         self._closing = True
         self.channel.wake()
-        self._thread.join(_LAST_WORDS_S)
+        self._running.acquire(timeout=_LAST_WORDS_S)
 
     def _run(self) -> None:
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{threading.get_native_id()}/comm", "w") as name:
+            name.write("nccl-supervisor")
         try:
             self.channel.send({"thread_id": threading.get_native_id()})
             self._serve()
@@ -67,6 +72,7 @@ class Monitor:
         if self._fenced:
             os.kill(os.getpid(), signal.SIGKILL)  # Nobody is left to do it, and no thread can go on.
         self.channel.close()
+        self._running.release()
 
     def _serve(self) -> None:
         while True:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from types import FrameType
 
 from nccl_supervisor.ncclext import c10d, errors, frames, reading
 from nccl_supervisor.ncclext.ending import ScriptEnd
+from nccl_supervisor.ncclext.frames import Step
 from nccl_supervisor.ncclext.groups import Groups
 from nccl_supervisor.ncclext.messages import Call, Ending, Error, Heartbeat, Look, LookRequest
 
@@ -24,8 +24,9 @@ class Observer:
         self._torch = torch
         self._end = end
         self._polled_at = time.monotonic()
-        self._instruction: object = None
+        self._instruction: Step | None = None
         self._in_call = False
+        self._abandoned_at_count: int | None = None
         self._progress = 0
         self._still_s = self._parked_s = self._watched_s = self._in_collective_s = 0.0
         self.groups = Groups(torch)
@@ -33,8 +34,7 @@ class Observer:
     def poll(self) -> None:
         now = time.monotonic()
         step_s, self._polled_at = min(now - self._polled_at, _MAX_STEP_S), now
-        frame = frames.main_frame()
-        instruction = (id(frame.f_code), frame.f_lasti) if frame else None
+        instruction = frames.step(frames.main_frame())
         stayed = instruction == self._instruction
         # The end of a long receive on Gloo moves no counter, but it is progress.
         left_call = not stayed and self._in_call and self._parked_s >= _SUSPECT_AFTER_S
@@ -45,12 +45,13 @@ class Observer:
             self._still_s += step_s
             self._parked_s = self._parked_s + step_s if stayed else 0.0
         self._instruction = instruction
-        self._in_call = frame is not None and self._may_be_in_call(frame)
+        self._in_call = instruction is not None and self._may_be_in_call(instruction)
         self._watched_s += step_s
         if self.groups.in_collective or (self._in_call and "nccl" not in self.groups.backends):
             self._in_collective_s += step_s
         if self._end.root_frame is None and not self._end.ended:
-            self._find_root(frame)
+            self._find_root()
+        self._follow_abandonment()
 
     def heartbeat(self) -> Heartbeat:
         groups = self.groups
@@ -74,12 +75,13 @@ class Observer:
         current = self.groups.read(rationed=not request["evidence"])
         if request["locate"]:
             self.groups.locate()
-        stack = frames.walk(frames.main_frame())
+        stack, others = frames.steps(frames.main_frame()), list(frames.other_threads().values())
         # The main thread may have gone on while the entries were read.
-        stayed = bool(stack) and (id(stack[0].f_code), stack[0].f_lasti) == self._instruction
+        stayed = stack[:1] == [self._instruction]
         on_gpu = "nccl" in self.groups.backends
         over = self._end.ended or self._end.error is not None
         call = self._end.failed_call if over else self._call(stack)
+        handling = (self._end.exit.handling if self._end.exit else None) if over else _exception_in_hand()
         collectives = self.groups.collectives(deep=request["deep"])
         for collective in collectives:
             if collective["state"] == "CONNECTING" and call and call.get("group") == collective["group"]:
@@ -87,8 +89,8 @@ class Observer:
         return {
             "id": request["id"],
             "parked_s": self._parked_s if stayed else 0.0,
-            "blocked": reading.blocked(stack[0], on_gpu=on_gpu) if stack else "NO",
-            "doing": reading.doing(stack, on_gpu=on_gpu),
+            "blocked": _blocked(stack, others, on_gpu=on_gpu),
+            "doing": _doing(stack, others, on_gpu=on_gpu),
             "site": frames.site(frames.places(stack)),
             "call": call,
             "groups": self.groups.groups(),
@@ -96,26 +98,27 @@ class Observer:
             "stale": not current,
             "stacks": frames.stacks() if request["deep"] else [],
             "error": self._end.error,
-            "handling": self._end.handled_at_exit if over else _exception_in_hand(),
+            "handling": handling or self._end.abandoned,
+            "abandoned": self._end.abandoned is not None,
             "ending": self._ending(),
         }
 
     def is_saving(self) -> bool:
         """Whether any thread is writing a checkpoint. One that waits for its peers will never finish."""
-        main = frames.walk(frames.main_frame())
+        main = frames.steps(frames.main_frame())
         others = frames.other_threads().values()
         saving = [stack for stack in others if reading.in_library_save(frames.places(stack))]
         if reading.in_save(frames.places(main)) and not self._blocked_on_peers(main[0]):
             saving.append(main)
-        return any(not c10d.in_c10d(stack[0].f_code.co_filename) for stack in saving)
+        return any(not c10d.in_c10d(stack[0].code.co_filename) for stack in saving)
 
-    def _blocked_on_peers(self, frame: FrameType) -> bool:
+    def _blocked_on_peers(self, frame: Step) -> bool:
         on_gpu = "nccl" in self.groups.backends
         stuck = self._parked_s >= _SUSPECT_AFTER_S and self.groups.in_collective
         return stuck and reading.blocked(frame, on_gpu=on_gpu) != "NO"
 
-    def _may_be_in_call(self, frame: FrameType) -> bool:
-        if c10d.in_c10d(frame.f_code.co_filename):
+    def _may_be_in_call(self, frame: Step) -> bool:
+        if c10d.in_c10d(frame.code.co_filename):
             return True
         # Reading the bytecode costs too much to do for a thread that is on the move.
         settled = self._parked_s > 0.25 and bool(self.groups.backends)
@@ -130,8 +133,8 @@ class Observer:
             return False
         return self.groups.in_collective or self.groups.counters_blind or self._parked_s >= _DOUBT_AFTER_S
 
-    def _call(self, stack: list[FrameType]) -> Call | None:
-        call = self._torch.call(stack)
+    def _call(self, stack: list[Step]) -> Call | None:
+        call = self._torch.call(frames.walk(frames.main_frame()))
         if call or not stack or not self.groups.backends:
             return call
         if reading.waits_on_store(stack[0]):
@@ -143,12 +146,42 @@ class Observer:
     def _ending(self) -> Ending | None:
         if not self._end.ended:
             return None
-        return {"status": self._end.status, "site": self._end.exit_site, "left_groups_open": bool(self.groups.backends)}
+        request = self._end.exit
+        return {
+            "status": request.status if request else None,
+            "site": request.site if request else None,
+            "left_groups_open": bool(self.groups.backends),
+            "threads_running": any(
+                not each.daemon for each in threading.enumerate() if each is not threading.main_thread()
+            ),
+        }
 
-    def _find_root(self, frame: FrameType | None) -> None:
-        stack = frames.walk(frame)
+    def _find_root(self) -> None:
+        stack = frames.walk(frames.main_frame())
         if stack and stack[-1].f_globals.get("__name__") in ("__main__", "runpy"):
             self._end.root_frame = stack[-1]
+
+    def _follow_abandonment(self) -> None:
+        """A script that catches the exception and issues another collective has not abandoned its group."""
+        if self._end.abandoned is None:
+            self._abandoned_at_count = None
+        elif self._abandoned_at_count is None:
+            self._abandoned_at_count = self.groups.count
+        elif self._abandoned_at_count != self.groups.count:
+            self._end.abandoned = None
+
+
+def _blocked(main: list[Step], others: list[list[Step]], *, on_gpu: bool) -> str:
+    blocked = reading.blocked(main[0], on_gpu=on_gpu) if main else "NO"
+    return "MAYBE" if blocked == "YES" and any(map(reading.may_communicate, others)) else blocked
+
+
+def _doing(main: list[Step], others: list[list[Step]], *, on_gpu: bool) -> str:
+    doing = reading.doing(main, on_gpu=on_gpu)
+    if doing == "OTHER" and reading.waits_for_a_thread(main):
+        helpers = {reading.doing(stack, on_gpu=on_gpu) for stack in others}
+        return next((work for work in ("DEBUGGING", "SAVING", "NETWORK_CALL") if work in helpers), doing)
+    return doing
 
 
 def _exception_in_hand() -> Error | None:

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
-from types import CodeType, FrameType
+from types import CodeType
 
 from nccl_supervisor.ncclext import c10d
-from nccl_supervisor.ncclext.frames import Place, in_standard_library, in_torch, is_users, places
+from nccl_supervisor.ncclext.frames import Place, Step, in_standard_library, in_torch, is_users, places
 
 _DEBUGGERS = re.compile(r"/(bdb|pdb)\.py$|/_pydevd_bundle/|/pydevd\.py$")
 _SAVING_LIBRARIES = re.compile(r"/torch/serialization\.py$|/torch/distributed/checkpoint/|/safetensors/")
@@ -26,6 +27,10 @@ _COLLECTIVE_WAITERS = re.compile(r"/torch/(distributed|autograd|nn/parallel|futu
 _HANDLE_NAMES = frozenset({"wait", "wait_tensor"})
 _GPU_SYNC_NAMES = frozenset({"synchronize", "item", "tolist", "cpu"})
 _IMPLICIT_SYNC_NAMES = frozenset({"to", "cuda", "print", "float", "int", "bool", "tensor", "nonzero", "copy_"})
+_WAITS_FOR_A_THREAD = re.compile(r"/concurrent/futures/|/multiprocessing/pool\.py$")
+_COMMUNICATING_NAMES = frozenset(
+    {"send", "isend", "recv", "irecv", "batch_isend_irecv", "all_reduce", "all_gather", "broadcast", "barrier"}
+)
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,23 +48,23 @@ def _names_at(code: CodeType, offset: int) -> frozenset[str]:
     return frozenset(names)
 
 
-def _names(frame: FrameType) -> frozenset[str]:
-    return _names_at(frame.f_code, frame.f_lasti)
+def _names(frame: Step) -> frozenset[str]:
+    return _names_at(frame.code, frame.offset)
 
 
-def waits_on_handle(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
+def waits_on_handle(frame: Step) -> bool:
+    file = frame.code.co_filename
     return not in_standard_library(file) and bool(_names(frame) & _HANDLE_NAMES) and "os" not in _names(frame)
 
 
-def waits_on_store(frame: FrameType) -> bool:
+def waits_on_store(frame: Step) -> bool:
     names = _names(frame)
     return bool(names & {"get", "wait", "multi_get"}) and any(name.lower().endswith("store") for name in names)
 
 
-def blocked(frame: FrameType, *, on_gpu: bool) -> str:
+def blocked(frame: Step, *, on_gpu: bool) -> str:
     """Whether this innermost frame is one that waits for a collective."""
-    file = frame.f_code.co_filename
+    file = frame.code.co_filename
     if in_standard_library(file) or "sleep" in _names(frame):
         return "NO"
     if c10d.in_c10d(file) or _COLLECTIVE_WAITERS.search(file) or waits_on_handle(frame):
@@ -67,6 +72,20 @@ def blocked(frame: FrameType, *, on_gpu: bool) -> str:
     if not on_gpu:
         return "NO"
     return "YES" if in_torch(file) or _names(frame) & (_GPU_SYNC_NAMES | _IMPLICIT_SYNC_NAMES) else "MAYBE"
+
+
+def may_communicate(stack: Sequence[Step]) -> bool:
+    """Whether this side thread could issue the call that its rank's peers wait for."""
+    own = (step.code for step in stack if is_users(step.code.co_filename) and "-packages/" not in step.code.co_filename)
+    inside = any("/torch/distributed/" in step.code.co_filename for step in stack)
+    return inside or any(_COMMUNICATING_NAMES.intersection(code.co_names) for code in own)
+
+
+def waits_for_a_thread(stack: Sequence[Step]) -> bool:
+    library = itertools.takewhile(lambda code: in_standard_library(code.co_filename), (step.code for step in stack))
+    return any(
+        code.co_name in ("join", "_shutdown") or _WAITS_FOR_A_THREAD.search(code.co_filename) for code in library
+    )
 
 
 def in_library_save(stack: Iterable[Place]) -> bool:
@@ -79,11 +98,11 @@ def in_save(stack: Iterable[Place]) -> bool:
     return in_library_save(known) or any(is_users(file) and _SAVING_FUNCTION.match(name) for file, _, name in known)
 
 
-def doing(frames: Sequence[FrameType], *, on_gpu: bool) -> str:
+def doing(frames: Sequence[Step], *, on_gpu: bool) -> str:
     """What the thread with these frames, innermost first, is doing."""
     if not frames:
         return "OTHER"
-    files = [frame.f_code.co_filename for frame in frames]
+    files = [frame.code.co_filename for frame in frames]
     names = _names(frames[0])
     if _in_debugger(frames):
         return "DEBUGGING"
@@ -95,11 +114,11 @@ def doing(frames: Sequence[FrameType], *, on_gpu: bool) -> str:
         return "LOADING_DATA"
     if "sleep" in names:
         return "SLEEPING"
-    syncs = names & _GPU_SYNC_NAMES or frames[0].f_code.co_name == "synchronize"
+    syncs = names & _GPU_SYNC_NAMES or frames[0].code.co_name == "synchronize"
     return "GPU_SYNC" if on_gpu and syncs else "OTHER"
 
 
-def _in_debugger(frames: Sequence[FrameType]) -> bool:
+def _in_debugger(frames: Sequence[Step]) -> bool:
     # A debugger that launched the script has frames at the bottom of the stack even while it runs freely.
     stops = ("interaction", "do_wait_suspend", "_do_wait_suspend")
-    return any(frame.f_code.co_name in stops and _DEBUGGERS.search(frame.f_code.co_filename) for frame in frames)
+    return any(frame.code.co_name in stops and _DEBUGGERS.search(frame.code.co_filename) for frame in frames)

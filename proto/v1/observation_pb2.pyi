@@ -466,10 +466,13 @@ class Ending(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
     LEFT_GROUPS_OPEN_FIELD_NUMBER: builtins.int
+    THREADS_RUNNING_FIELD_NUMBER: builtins.int
     status: builtins.int
     """The exit status that it asked for, if known: 0 if it returned."""
     left_groups_open: builtins.bool
     """It never called destroy_process_group."""
+    threads_running: builtins.bool
+    """Threads that are not daemons are still running."""
     @property
     def site(self) -> global___Frame:
         """Where it called sys.exit."""
@@ -480,9 +483,10 @@ class Ending(google.protobuf.message.Message):
         status: builtins.int | None = ...,
         site: global___Frame | None = ...,
         left_groups_open: builtins.bool = ...,
+        threads_running: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_status", b"_status", "site", b"site", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_status", b"_status", "left_groups_open", b"left_groups_open", "site", b"site", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_status", b"_status", "left_groups_open", b"left_groups_open", "site", b"site", "status", b"status", "threads_running", b"threads_running"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_status", b"_status"]) -> typing.Literal["status"] | None: ...
 
 global___Ending = Ending
@@ -502,7 +506,7 @@ class Look(google.protobuf.message.Message):
         NO: Look._Blocked.ValueType  # 0
         """It sleeps, computes or waits for something else."""
         MAYBE: Look._Blocked.ValueType  # 1
-        """Any operation on a CUDA tensor may."""
+        """Any operation on a CUDA tensor may. Or it does, but another thread may yet call what the peers wait for."""
         YES: Look._Blocked.ValueType  # 2
 
     class Blocked(_Blocked, metaclass=_BlockedEnumTypeWrapper):
@@ -511,7 +515,7 @@ class Look(google.protobuf.message.Message):
     NO: Look.Blocked.ValueType  # 0
     """It sleeps, computes or waits for something else."""
     MAYBE: Look.Blocked.ValueType  # 1
-    """Any operation on a CUDA tensor may."""
+    """Any operation on a CUDA tensor may. Or it does, but another thread may yet call what the peers wait for."""
     YES: Look.Blocked.ValueType  # 2
 
     class _Doing:
@@ -552,6 +556,7 @@ class Look(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     HANDLING_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
+    ABANDONED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """That of the LookRequest which this answers; 0 for last words."""
     parked_s: builtins.float
@@ -560,6 +565,8 @@ class Look(google.protobuf.message.Message):
     doing: global___Look.Doing.ValueType
     stale: builtins.bool
     """`groups` and `collectives` are from an earlier look: reading the recorder is rationed."""
+    abandoned: builtins.bool
+    """An exception, the one in `handling`, has left `process_group()`, and the rank has issued nothing since."""
     @property
     def site(self) -> global___Frame:
         """The main thread's innermost frame outside torch and the standard library."""
@@ -602,9 +609,10 @@ class Look(google.protobuf.message.Message):
         error: global___Error | None = ...,
         handling: global___Error | None = ...,
         ending: global___Ending | None = ...,
+        abandoned: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call", "ending", b"ending", "error", b"error", "handling", b"handling", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocked", b"blocked", "call", b"call", "collectives", b"collectives", "doing", b"doing", "ending", b"ending", "error", b"error", "groups", b"groups", "handling", b"handling", "id", b"id", "parked_s", b"parked_s", "site", b"site", "stacks", b"stacks", "stale", b"stale"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abandoned", b"abandoned", "blocked", b"blocked", "call", b"call", "collectives", b"collectives", "doing", b"doing", "ending", b"ending", "error", b"error", "groups", b"groups", "handling", b"handling", "id", b"id", "parked_s", b"parked_s", "site", b"site", "stacks", b"stacks", "stale", b"stale"]) -> None: ...
 
 global___Look = Look
 
@@ -683,6 +691,8 @@ class RankObservation(google.protobuf.message.Message):
     EXIT_FIELD_NUMBER: builtins.int
     ENDED_S_FIELD_NUMBER: builtins.int
     DIED_IN_NATIVE_THREAD_FIELD_NUMBER: builtins.int
+    WRAPPED_FIELD_NUMBER: builtins.int
+    PYTHON_GONE_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     silent: builtins.bool
@@ -698,6 +708,10 @@ class RankObservation(google.protobuf.message.Message):
     """Time since the script or the process ended, whichever came first."""
     died_in_native_thread: builtins.bool
     """The fatal signal came from a thread that runs no Python."""
+    wrapped: builtins.bool
+    """The worker's Python is the child of a wrapper, such as a shell script, whose status is the rank's."""
+    python_gone: builtins.bool
+    """That Python has ended, and the wrapper lives on."""
     @property
     def heartbeat(self) -> global___Heartbeat:
         """Absent while the rank is unwatched."""
@@ -736,9 +750,11 @@ class RankObservation(google.protobuf.message.Message):
         exit: global___Exit | None = ...,
         ended_s: builtins.float | None = ...,
         died_in_native_thread: builtins.bool = ...,
+        wrapped: builtins.bool = ...,
+        python_gone: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look", "paused", b"paused", "pid", b"pid", "rank", b"rank", "silent", b"silent", "stopped", b"stopped", "traced", b"traced"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ended_s", b"_ended_s"]) -> typing.Literal["ended_s"] | None: ...
 
 global___RankObservation = RankObservation

@@ -240,7 +240,7 @@ class Job:
 
     def _stop_attempt(self, order: pb.SupervisorMessage, now: float, timeout_s: float) -> None:
         if self._is_live() and self.watch:
-            raised = {rank for rank, look in self.watch.looks.items() if look.HasField("error")}
+            raised = {rank for rank, look in self.watch.looks.items() if look.HasField("error") or look.ending.status}
             self._killed = self.watch.running - raised
         self.state, self._order, self._deadline = Report.STOPPING, order, now + timeout_s
         self._broadcast(order)

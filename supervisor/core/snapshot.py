@@ -46,6 +46,11 @@ class RankView:
         return self.seen.heartbeat.phase == Heartbeat.ENDED
 
     @property
+    def status(self) -> int:
+        """The exit status, or that which the script has asked for if its process lingers. Otherwise 0."""
+        return self.seen.exit.status if self.exited or self.look is None else asked_status(self.seen, self.look)
+
+    @property
     def placed(self) -> bool:
         """Its groups and collectives are known as they are now."""
         return self.look is not None and not self.look.stale
@@ -59,7 +64,7 @@ class RankView:
         """The exception that ended the script, or that it was handling when it chose to exit with a failure."""
         if self.look and self.look.HasField("error"):
             return self.look.error
-        return self.handling if self.seen.exit.status else None
+        return self.handling if self.status else None
 
     @property
     def handling(self) -> Error | None:
@@ -68,7 +73,9 @@ class RankView:
     @property
     def is_victim(self) -> bool:
         """It failed in a collective, as a rank does when a peer dies or does not come."""
-        return bool(self.seen.heartbeat.watchdog_error) or (self.error is not None and self.error.origin != Error.OWN)
+        return bool(self.seen.heartbeat.watchdog_error) or (
+            self.error is not None and (self.error.origin != Error.OWN or self.error.failed_again)
+        )
 
     @property
     def timed_out(self) -> bool:
@@ -128,6 +135,11 @@ class Snapshot:
     @property
     def alive(self) -> list[RankView]:
         return [view for view in self.ranks.values() if not view.exited]
+
+
+def asked_status(seen: RankObservation, look: Look) -> int:
+    """A wrapper may have a use for its Python's failure, so there only its own status counts."""
+    return look.ending.status if seen.heartbeat.phase == Heartbeat.ENDED and not seen.wrapped else 0
 
 
 def group_key(collective: Collective) -> GroupKey:

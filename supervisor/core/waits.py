@@ -101,6 +101,8 @@ class Waits:
         elif call and call.kind in (Call.SEND, Call.RECV) and call.HasField("peer") and not _has_p2p(unfinished):
             yield view.rank, Wait(frozenset({view.rank, call.peer}), call=call, group=self._group_of(view, call))
         elif entries := self._entries(view):
+            if call and call.kind == Call.HANDLE:  # The handle may be that of a send or receive instead.
+                yield (call.kind, call.name, self._everyone), Wait(self._everyone, call=call, exact=False)
             for entry in entries:
                 group = view.groups[group_key(entry)]
                 among = members(group.members, len(self._everyone)) or self._everyone

@@ -19,7 +19,7 @@ from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look, RankObserv
 from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest, Observations
 from nccl_supervisor.supervisor.core.diagnosis import Diagnosis, diagnose
 from nccl_supervisor.supervisor.core.limits import Limits
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
+from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot, asked_status
 from nccl_supervisor.supervisor.core.straggler import StragglerWatch
 from nccl_supervisor.supervisor.core.verdict import Countdown, Verdict
 
@@ -27,6 +27,7 @@ LOOK_EVERY_S = 1.0
 LAST_WORDS_S = 1.0
 LOG_WAITS_AFTER_S = 10.0
 _ROUND_S = 1.5  # Longer than an agent takes to give up on its workers.
+_EXIT_HOOKS_S = 2.0
 _SOONEST_LOOK_S = 0.1
 _STRAGGLER_EVERY_S = 0.25
 
@@ -144,6 +145,9 @@ class Watch:
     def _take(self, seen: RankObservation, now: float) -> None:
         rank, before = seen.rank, self.seen[seen.rank]
         self.seen[rank], self._news = seen, True
+        if before.pid and seen.pid != before.pid and rank in self._ended_at:  # A wrapper has started its next Python.
+            del self._ended_at[rank]
+            self.looks[rank] = seen.look
         self.changed |= _shown(seen) != _shown(before)
         debugging = seen.look.doing == Look.DEBUGGING
         if seen.paused or seen.traced or debugging:
@@ -154,11 +158,18 @@ class Watch:
             self.running.discard(rank)
         _keep(self._suspects, rank, seen.heartbeat.seems_waiting and not seen.silent and rank in self.running)
         _keep(
-            self._ending, rank, seen.heartbeat.phase == Heartbeat.ENDED and seen.ended_s >= 1 and rank in self.running
+            self._ending,
+            rank,
+            seen.heartbeat.phase == Heartbeat.ENDED
+            and seen.ended_s >= 1
+            and not seen.python_gone
+            and rank in self.running,
         )
         # A post-mortem debugger keeps its rank until the user quits.
         raised = seen.look.HasField("error") and not debugging
-        if self._failed_at is None and (raised or seen.exit.status or seen.heartbeat.watchdog_error):
+        # After sys.exit(1) the atexit hooks get a moment, since they may be flushing logs.
+        lingers = seen.ended_s >= _EXIT_HOOKS_S and asked_status(seen, self.looks.get(rank, seen.look))
+        if self._failed_at is None and (raised or lingers or seen.exit.status or seen.heartbeat.watchdog_error):
             self._failed_at, self._round, self._last_round = now, None, self._round or self._last_round
 
     def _is_suspicious(self) -> bool:

@@ -1,6 +1,7 @@
 """Each fault that users report, with real workers: its kind, its ranks, and the words that a person needs."""
 
 import re
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -31,6 +32,10 @@ FAULTS = [
     Fault("raises_and_lives_on", "crash", [1], ["raised ValueError: bad batch", "faults.py:"], PROOF),
     Fault("raises_and_destroys", "crash", [1], ["raised ValueError: bad batch", "in raises_and_destroys"], PROOF),
     Fault("exits_and_so_do_its_victims", "crash", [1], ["status 3", "sys.exit(3)"], PROOF),
+    Fault("exits_and_lingers", "crash", [1], ["status 3", "sys.exit(3)"], PROOF),
+    Fault("bad_argument", "crash", [1], ["in bad_argument"], PROOF, backends=("gloo",)),
+    Fault("catches_what_left_its_group", "crash", [1], ["raised ValueError: bad batch"], PROOF),
+    Fault("leaves_while_its_peer_handles_something_else", "exit", [1], [STEP_4], PROOF),
     Fault("cuda_out_of_memory", "crash", [1], ["CUDA ran out of memory"], PROOF, backends=("nccl",)),
     Fault("vanishes", "exit", [1], ["exited with status 0", STEP_4], PROOF),
     Fault("returns_early", "exit", [1], [STEP_4, "in returns_early: sys.exit()"], PROOF),
@@ -122,6 +127,13 @@ def test_the_culprits_traceback_is_printed_once(sandbox, backend):
     assert "--max-restarts is 0" in job.stderr
     shown = sandbox.command("incidents").stdout
     assert re.search(r"rank 1's traceback:\n +Traceback(.|\n)*in raises\n", shown), shown
+
+
+def test_a_python_that_is_killed_under_a_wrapper(sandbox):
+    wrapper = f"{sys.executable} {SCRIPTS / 'faults.py'} killed gloo; sleep 3600"
+    job = sandbox.run("--nproc-per-node=2", *PROOF, "--no-python", "sh", "-c", wrapper, status=1)
+
+    assert (only_incident(job)["kind"], only_incident(job)["ranks"]) == ("crash", [1]), job.log
 
 
 def test_a_traceback_that_went_to_a_file_is_printed_too(sandbox):

@@ -3,6 +3,7 @@
 import signal
 import socket
 import subprocess
+import sys
 import threading
 
 import psutil
@@ -29,6 +30,10 @@ STORIES = {
     "async_checkpoint": 2,
     "second_init": 2,
     "own_numbering": 2,
+    "uploads_in_a_thread_pool": 2,
+    "trains_in_a_thread": 2,
+    "joins_every_thread": 2,
+    "catches_what_left_its_group": 2,
 }
 
 
@@ -53,6 +58,19 @@ def longest_wait_s(sandbox):
 @pytest.mark.parametrize("story", STORIES)
 def test_it_is_left_alone(sandbox, story, backend):
     assert_left_alone(play(sandbox, story, backend, STORIES[story]), STORIES[story])
+
+
+@pytest.mark.parametrize(("story", "world"), [("sends_from_a_thread", 2), ("receives_beside_an_async_collective", 3)])
+def test_what_gloo_does_not_record_makes_no_deadlock(sandbox, story, world):
+    assert_left_alone(play(sandbox, story, "gloo", world), world)
+
+
+def test_a_wrappers_later_steps_are_not_timed_and_its_status_counts(sandbox):
+    wrapper = f"{sys.executable} {SCRIPTS / 'healthy.py'} joins_every_thread gloo; sleep 4.5; echo published; exit 3"
+    job = sandbox.run("--hang-timeout=1", "--no-python", "sh", "-c", wrapper, status=1)
+
+    assert "published" in job.stdout
+    assert [incident["summary"].split(" exited ")[1] for incident in job.acted_on] == ["with status 3"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

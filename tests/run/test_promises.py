@@ -24,7 +24,7 @@ def test_one_thread_and_no_hooks_however_many_groups(sandbox, backend):
     assert [len(rank["groups"]) for rank in sandbox.json("collectives")[0]["ranks"]] == [4, 4]
     (sandbox.folder / "finish").touch()
 
-    assert json_lines(job.finish().stdout) == [{"threads": ["MainThread", "nccl-supervisor"], "hooks": False}] * 2
+    assert json_lines(job.finish().stdout) == [{"threads": 2, "hooks": False}] * 2
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -32,6 +32,11 @@ def test_no_tensor_and_no_group_is_kept_alive(sandbox, backend):
     job = play(sandbox, "holds_nothing", backend).finish()
 
     assert job.stdout.count("alive: [False, False]") == 2, job.log
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_our_polls_keep_no_frame_and_so_no_local(sandbox, backend):
+    assert play(sandbox, "frees_locals_in_time", backend).finish().stdout.count("alone: True") == 2
 
 
 @pytest.mark.gpu
@@ -100,11 +105,10 @@ def test_a_hosted_group_reports_an_exception_and_does_not_hang(sandbox, backend)
 
 def test_our_thread_is_joined_before_the_interpreter_ends(sandbox):
     script = sandbox.script(
-        "import os, threading\n"
-        "[ours] = [thread for thread in threading.enumerate() if thread.name == 'nccl-supervisor']\n"
+        "import os, sys\n"
         "class Witness:\n"
-        "    def __del__(self, write=os.write, alive=ours.is_alive):\n"
-        "        write(1, b'running' if alive() else b'joined')\n"
+        "    def __del__(self, write=os.write, running=sys.modules['nccl_supervisor.ncclext.api'].monitor._running):\n"
+        "        write(1, b'running' if running.locked() else b'joined')\n"
         "witness = Witness()\n"
     )
 

@@ -158,7 +158,7 @@ def test_a_module_is_run_as_python_would(sandbox):
 
 def test_a_program_that_is_not_python_runs_unwatched(sandbox):
     job = sandbox.start("--no-python", "sh", "-c", "echo $RANK; until [ -e finish ]; do sleep 0.1; done")
-    job.wait_for_output("0")
+    job.wait_for(lambda: "not watching rank 0: only the exit status counts" in job.stderr, "the warning")
 
     assert [rank["state"] for rank in sandbox.json("status")[0]["ranks"]] == ["unwatched"]
     (sandbox.folder / "finish").touch()

@@ -14,6 +14,8 @@ from datetime import timedelta
 import psutil
 from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, say, start, step, torch, wait_for_file
 
+import nccl_supervisor
+
 GUILTY = RANK == 1
 
 
@@ -78,6 +80,34 @@ def exits_and_so_do_its_victims():
         step()
     except RuntimeError:
         sys.exit(1)
+
+
+@when_guilty
+def exits_and_lingers():
+    atexit.register(stuck)
+    sys.exit(3)
+
+
+@when_guilty
+def bad_argument():
+    dist.all_gather([ones(1), ones(2)], ones(), group=dist.group.WORLD)
+
+
+def leaves_while_its_peer_handles_something_else():
+    try:
+        raise FileNotFoundError("no checkpoint yet")
+    except FileNotFoundError:
+        vanishes()
+        step()
+
+
+def catches_what_left_its_group():
+    with contextlib.suppress(ValueError), nccl_supervisor.process_group(BACKEND):
+        step()
+        if GUILTY:
+            raise ValueError("bad batch")
+        step()
+    stuck()
 
 
 @when_guilty
@@ -321,9 +351,11 @@ def group_times_out_first():
     step(group)
 
 
-@when_guilty
 def never_shuts_down():
-    threading.Thread(target=stuck).start()
+    start()
+    dist.destroy_process_group()
+    if GUILTY:
+        threading.Thread(target=stuck).start()
 
 
 def fails_and_never_shuts_down():

@@ -1,5 +1,6 @@
 """Jobs that look stuck for longer than --hang-timeout=2, and are not."""
 
+import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -8,9 +9,9 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
-from rig import RANK, WORLD, burn, dist, ones, play, say, start, step, torch, wait_for_file
+from rig import BACKEND, RANK, WORLD, burn, dist, ones, play, say, start, step, torch, wait_for_file
 
 import nccl_supervisor
 
@@ -232,6 +233,70 @@ def cuda_graph():
         assert gradient[0].item() == WORLD
         time.sleep(0.1)
     del graph
+
+
+@on_rank_0
+def uploads_in_a_thread_pool():
+    ours, server = socket.socketpair()
+    threading.Timer(PAUSE_S, server.sendall, [b"200 OK\n"]).start()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(ours.makefile().readline).result()
+
+
+def trains_in_a_thread():
+    def train():
+        start()
+        time.sleep(PAUSE_S)
+        step()
+        dist.destroy_process_group()
+        say(f"rank {RANK} is done")
+
+    threading.Thread(target=train).start()
+    sys.exit()
+
+
+def joins_every_thread():
+    start()
+    for thread in set(threading.enumerate()) - {threading.main_thread()}:
+        thread.join()
+
+
+def sends_from_a_thread():
+    def send_later():
+        time.sleep(3)
+        dist.send(ones(), 1)
+
+    start()
+    if RANK == 0:
+        threading.Thread(target=send_later).start()
+    else:
+        with nccl_supervisor.expect_pause(60):  # Excuses the timeout, but would not excuse a proved deadlock.
+            dist.recv(ones(), 0)
+
+
+def receives_beside_an_async_collective():
+    start()
+    pair = dist.new_group([0, 1])
+    if RANK == 0:
+        pending = dist.all_reduce(ones(), group=pair, async_op=True)
+        dist.irecv(ones(), 2).wait()
+        dist.send(ones(), 1)
+        pending.wait()
+    elif RANK == 1:
+        dist.recv(ones(), 0)
+        step(pair)
+    else:
+        burn(PAUSE_S)
+        dist.send(ones(), 0)
+
+
+def catches_what_left_its_group():
+    with contextlib.suppress(ValueError), nccl_supervisor.process_group(BACKEND):
+        step()
+        raise ValueError("handled")
+    with contextlib.suppress(SystemExit):
+        sys.exit(2)
+    time.sleep(1)
 
 
 def uploads_at_exit():

@@ -4,6 +4,7 @@ import atexit
 import json
 import sys
 import threading
+import time
 import weakref
 
 from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, say, start, step, torch, wait_for_file
@@ -18,8 +19,14 @@ def many_groups():
         step(group)
     say("ready")
     wait_for_file("finish")
-    names = sorted(thread.name for thread in threading.enumerate())
-    say(json.dumps({"threads": names, "hooks": any(group._has_hooks() for group in [*groups, dist.group.WORLD])}))
+    say(
+        json.dumps(
+            {
+                "threads": len(sys._current_frames()),
+                "hooks": any(group._has_hooks() for group in [*groups, dist.group.WORLD]),
+            }
+        )
+    )
 
 
 def identifiable():
@@ -46,6 +53,23 @@ def holds_nothing():
     del group, tensor
     step()
     say(f"alive: {[reference() is not None for reference in alive]}")
+
+
+def frees_locals_in_time():
+    class Activation:
+        def __del__(self):
+            freed_by.add(threading.get_ident())
+
+    def forward():
+        activation = Activation()
+        time.sleep(0)
+        return activation is None
+
+    start()
+    freed_by, end = set(), time.monotonic() + 3
+    while time.monotonic() < end:
+        forward()
+    say(f"freed by the main thread alone: {freed_by == {threading.get_ident()}}")
 
 
 def fsdp_memory():
@@ -109,7 +133,7 @@ def our_thread_fails():
     from nccl_supervisor.ncclext import observer
 
     observer.Observer.poll = None
-    while any(thread.name == "nccl-supervisor" for thread in threading.enumerate()):
+    while len(sys._current_frames()) > 1:
         burn(0.05)
 
 

@@ -22,14 +22,14 @@ _NATIVE_HINT = "Native code crashed. The line shown is the Python call that led 
 
 
 def has_crashed(view: RankView) -> bool:
-    return (view.error is not None or view.seen.exit.status != 0) and not _is_only_victim(view)
+    return (view.error is not None or view.status != 0 or _has_vanished(view)) and not _is_only_victim(view)
 
 
 def is_beyond_doubt(view: RankView) -> bool:
     """No peer's fault could have ended the rank in this way."""
     if view.error:
         return view.error.origin == Error.OWN and not view.error.failed_again
-    return view.seen.exit.status < 0 and -view.seen.exit.status not in _MAY_BE_SOMEONE_ELSES
+    return view.status < 0 and -view.status not in _MAY_BE_SOMEONE_ELSES
 
 
 def find(snapshot: Snapshot, *, beyond_doubt: bool) -> Verdict | None:
@@ -39,7 +39,7 @@ def find(snapshot: Snapshot, *, beyond_doubt: bool) -> Verdict | None:
         return None
     first = min(suspects, key=lambda view: (view.ended_at or 0.0, view.rank))
     # One bug may hit several ranks at once. Bare exit statuses are alike in cause and in victim.
-    alike = [view for view in suspects if _how(view) == _how(first) and (view.error or view.seen.exit.status < 0)]
+    alike = [view for view in suspects if _how(view) == _how(first) and (view.error or view.status < 0)]
     ranks = sorted({first.rank, *(view.rank for view in alike)})
     details = [f"{ranks_text(ranks)} {_where(first)}"] if _where(first) else []
     if not first.error and (last := phrases.last_collective(first)):
@@ -55,23 +55,37 @@ def find(snapshot: Snapshot, *, beyond_doubt: bool) -> Verdict | None:
         f"{phrases.who(snapshot, ranks)} {_what_happened(first, ranks)}",
         details,
         _hint(first),
-        proved=is_beyond_doubt(first) or first.seen.exit.status > 0,
+        proved=is_beyond_doubt(first) or (first.status > 0 and not _may_be_outrun(snapshot, first)),
     )
 
 
 def _is_only_victim(view: RankView) -> bool:
-    return view.is_victim and not is_beyond_doubt(view)
+    own_error = view.error is not None and view.error.origin == Error.OWN
+    return view.is_victim and not own_error and not is_beyond_doubt(view)
+
+
+def _has_vanished(view: RankView) -> bool:
+    """A wrapper's Python has gone without last words. Its status is the wrapper's secret."""
+    return view.seen.python_gone and not view.script_ended
+
+
+def _may_be_outrun(snapshot: Snapshot, first: RankView) -> bool:
+    """A rank whose script ended earlier has yet to exit, and its status may be the real cause."""
+    earlier = (view for view in snapshot.alive if view.ended_at is not None and view.ended_at < (first.ended_at or 0))
+    return any(view.look and not view.look.ending.HasField("status") for view in earlier)
 
 
 def _how(view: RankView) -> object:
     error = view.error
-    return (error.type, error.site.file, error.site.line) if error else view.seen.exit.status
+    return (error.type, error.site.file, error.site.line) if error else view.status
 
 
 def _what_happened(view: RankView, ranks: list[int]) -> str:
-    status, was = view.seen.exit.status, phrases.verb(ranks, "was", "were")
+    status, was = view.status, phrases.verb(ranks, "was", "were")
     if view.error:
         return f"raised {phrases.error_text(view.error)}"
+    if _has_vanished(view):
+        return "lost its Python process without a word, while its wrapper lives on"
     if view.seen.exit.out_of_memory:
         return f"ran out of memory and {was} killed ({view.seen.exit.out_of_memory})"
     return f"{was} killed by {signal_text(-status)}" if status < 0 else f"exited with status {status}"
@@ -80,12 +94,12 @@ def _what_happened(view: RankView, ranks: list[int]) -> str:
 def _where(view: RankView) -> str:
     if view.site is None:
         return ""
-    how = "raised it" if view.error else "died" if view.seen.exit.status < 0 else "called exit"
+    how = "raised it" if view.error else "died" if view.status <= 0 else "called exit"
     return f"{how} at {site_text(view.site)}"
 
 
 def _hint(view: RankView) -> str:
-    status = view.seen.exit.status
+    status = view.status
     if view.error:
         out_of_memory = view.error.type == "OutOfMemoryError" or "CUDA error: out of memory" in view.error.message
         return _CUDA_OOM_HINT if out_of_memory else ""

@@ -43,11 +43,9 @@ def find_by_elimination(snapshot: Snapshot) -> Verdict | None:
 def _or_its_exception(snapshot: Snapshot, verdict: Verdict) -> Verdict:
     """A rank that destroys its group in a `finally` block has not left: it is crashing, and has yet to say so."""
     view = snapshot.ranks[verdict.ranks[0]]
-    if view.handling is None or view.exited:
+    if view.handling is None or (view.exited and not (view.look and view.look.abandoned)):
         return verdict
-    summary = (
-        f"{phrases.who(snapshot, [view.rank])} raised {phrases.error_text(view.handling)}, and destroyed its group"
-    )
+    summary = f"{phrases.who(snapshot, [view.rank])} raised {phrases.error_text(view.handling)}, and gave up its group"
     return Verdict(
         Incident.CRASH, [view.rank], summary, [*phrases.handling_lines(snapshot, [view.rank]), *verdict.details]
     )
@@ -64,9 +62,11 @@ def _has_left(snapshot: Snapshot, rank: int, wait: Wait) -> bool:
     view = snapshot.ranks[rank]
     if view.is_victim or view.error:
         return False
+    if view.look and view.look.abandoned:
+        return True
     if _is_gone(view):
         if view.placed:
-            return True
+            return view.exited or not (view.seen.wrapped and wait.is_setup)  # The wrapper may run another Python.
         waited_s = max(look.parked_s for each in wait.waiters if (look := snapshot.ranks[each].look))
         alone = all(_is_gone(snapshot.ranks[each]) for each in wait.awaited)
         return alone and (snapshot.failed or waited_s >= _UNKNOWN_PART_S)

@@ -29,6 +29,8 @@ def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
     rest = [view for view in alive if not (view.script_ended or _is_destroying(view))]
     if waits.all or not ending or any(view.seen.heartbeat.phase != Heartbeat.TRAINING for view in rest):
         return None  # User code after a destroy is not timed.
+    if any(view.seen.python_gone for view in alive):
+        return None  # So is whatever a wrapper does next.
     if rest and not destroying:
         return None
     culprits = rest or ending
@@ -41,7 +43,7 @@ def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
         place = "destroy_process_group" if destroying else "interpreter shutdown"
         summary = f"{phrases.who(snapshot, ranks)} never came out of {place}"
     details = hang.state_lines(snapshot, ranks)
-    if left_s > 0:
+    if left_s > 0 or any(view.status for view in alive):  # A script that asked to fail is a crash, shortly.
         return Countdown(
             ("teardown", first.rank), f"teardown has taken {seconds_text(waited_s)}; {details[0]}", waited_s, left_s
         )
@@ -65,10 +67,13 @@ def _in_teardown_s(view: RankView) -> float:
 def _time_left_s(view: RankView, waited_s: float, limits: Limits, *, awaited: bool) -> float:
     timeout_s = max((group.timeout_s for group in view.groups.values()), default=0.0)
     busy_s = limits.busy_s(timeout_s)
+    # With its groups open, a thread that outlives the script may be doing the training.
+    may_train = view.look is not None and view.look.ending.threads_running and view.look.ending.left_groups_open
+    idle_s = busy_s if may_train else limits.idle_s(timeout_s, None)
     return timing.time_left_s(
         min(waited_s, view.timed_s),
         timing.idle_for_s(view),
-        idle_limit_s=(limits.hang_timeout_s or busy_s) if awaited else limits.idle_s(timeout_s, None),
+        idle_limit_s=(limits.hang_timeout_s or busy_s) if awaited else idle_s,
         busy_limit_s=busy_s if limits.busy_timeout_s or _is_destroying(view) else math.inf,
     )
 
@@ -76,4 +81,6 @@ def _time_left_s(view: RankView, waited_s: float, limits: Limits, *, awaited: bo
 def _has_returned(view: RankView) -> bool:
     if view.exited:
         return view.seen.exit.status == 0
-    return view.look is not None and view.look.ending.HasField("status") and view.look.ending.status == 0
+    if view.look is None or view.seen.wrapped:
+        return False
+    return view.look.ending.HasField("status") and view.look.ending.status == 0
