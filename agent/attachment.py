@@ -91,7 +91,7 @@ class Attachment:
             news |= self._take_heartbeat(Heartbeat(**cast(Any, message["heartbeat"])), now)
         if "look" in message:
             self.look = Look(**cast(Any, message["look"]))
-            self.answered = max(self.answered, self.look.id)
+            self.answered = self.look.id or self.answered
             if self.ended_at is None and (self.look.HasField("ending") or self.look.HasField("error")):
                 self.ended_at = now
         if "pause_s" in message:

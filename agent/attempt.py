@@ -10,7 +10,7 @@ from nccl_supervisor.agent import activity
 from nccl_supervisor.agent.clock import Clock
 from nccl_supervisor.agent.rank import Rank
 from nccl_supervisor.ncclext.messages import AgentMessage
-from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest
+from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest, Start
 
 _LOOK_S = 0.8
 _FENCE_S = 2.0
@@ -20,11 +20,17 @@ KILL_S = 120.0
 
 
 class Attempt:
-    def __init__(self, number: int, store_port: int, clock: Clock) -> None:
+    def __init__(self, number: int, start: Start, clock: Clock) -> None:
         self.number = number
+        self.start = start
         self.ranks: dict[int, Rank] = {}
-        self._store_port = store_port
+        self.over = False  # Its processes are gone.
         self._clock = clock
+
+    @property
+    def statuses(self) -> list[int]:
+        """Of the ranks that have exited."""
+        return [rank.exit.status for rank in self.ranks.values() if rank.exit]
 
     async def look(self, request: LookRequest) -> None:
         """Returns when the ranks that can answer have, or when they have had long enough."""
@@ -37,7 +43,7 @@ class Attempt:
 
         def answered() -> bool:
             workers = (rank.listening for rank in self.ranks.values())
-            return all(worker is None or worker.answered >= request.id for worker in workers)
+            return all(worker is None or worker.answered == request.id for worker in workers)
 
         mute = [rank for rank in self.ranks.values() if request.evidence and rank.exit is None and not rank.listening]
         await asyncio.gather(
@@ -74,7 +80,9 @@ class Attempt:
         for rank in self.ranks.values():
             rank.tree.kill()
         await self._clock.until(lambda: all(rank.tree.gone and rank.exit for rank in self.ranks.values()), KILL_S)
-        return [rank.number for rank in self.ranks.values() if not rank.tree.gone]
+        survivors = [rank.number for rank in self.ranks.values() if not rank.tree.gone]
+        self.over = not survivors
+        return survivors
 
     async def _fence(self, rank: Rank, save_timeout_s: float) -> None:
         worker = rank.worker
@@ -99,6 +107,8 @@ class Attempt:
         if due:
             trees = {number: rank.tree_to_measure() for number, rank in due.items()}
             with contextlib.suppress(asyncio.TimeoutError):
-                usages = await asyncio.wait_for(asyncio.to_thread(activity.measure, trees, self._store_port), _LOOK_S)
+                usages = await asyncio.wait_for(
+                    asyncio.to_thread(activity.measure, trees, self.start.store.port), _LOOK_S
+                )
                 for number, usage in usages.items():
                     due[number].meter.add(usage, now)

@@ -19,10 +19,16 @@ class Console:
         self._changed = threading.Condition()
         self._queue: deque[bytes] = deque()
         self._queued = self._dropped = 0
+        self._said: set[str] = set()
         threading.Thread(target=self._drain, name=f"console-{fd}", daemon=True).start()
 
     def say(self, text: str) -> None:
         self.write(f"supervisor: {text}\n".encode(errors="backslashreplace"))
+
+    def say_once(self, text: str, key: str = "") -> None:
+        if (key or text) not in self._said:
+            self._said.add(key or text)
+            self.say(text)
 
     def write(self, data: bytes) -> None:
         with self._changed:

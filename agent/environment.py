@@ -37,7 +37,7 @@ def worker_environment(
         "MASTER_ADDR": start.store.host,
         "MASTER_PORT": start.store.port,
         "TORCHELASTIC_RUN_ID": launch.run_id,
-        "TORCHELASTIC_RESTART_COUNT": attempt,
+        "TORCHELASTIC_RESTART_COUNT": start.restarts,
         "TORCHELASTIC_MAX_RESTARTS": max_restarts,
         "TORCHELASTIC_SIGNALS_TO_HANDLE": launch.signals_to_handle,
         "TORCHELASTIC_ERROR_FILE": error_file,

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+UNFIT_STATUS = 75  # EX_TEMPFAIL: the job is fine, and another node may do.
+
 
 class LaunchError(Exception):
     """The node cannot run what it was asked to. The text names the cause and the cure, in one line."""
@@ -40,4 +42,5 @@ class Launch:
     signals_to_handle: str
     store_host: str | None  # None: choose one.
     store_port: int  # 0: any.
+    store_is_public: bool  # Other machines must reach it.
     logs: LogSettings

@@ -28,7 +28,7 @@ class StoreHost:
         self._launch = launch
         self._on_death = on_death
         self._host = launch.store_host or _loopback_name()
-        self._listener = _listen(self._host, launch.store_port)
+        self._listener = self._listen()
         self.address = Address(host=self._host, port=self._listener.getsockname()[1])
         self._helper: _Helper | None = None
 
@@ -44,7 +44,7 @@ class StoreHost:
         self._listener.close()
         if self._helper and not await self._helper.close_store():
             await self.close()
-        self._listener = _listen(self._host, self._launch.store_port)
+        self._listener = self._listen()
         self.address = Address(host=self._host, port=self._listener.getsockname()[1])
 
     async def close(self) -> None:
@@ -52,6 +52,14 @@ class StoreHost:
         if helper := self._helper:
             self._helper = None
             await helper.end()
+
+    def _listen(self) -> socket.socket:
+        if not self._launch.store_is_public:
+            return _listen(self._host, self._launch.store_port)
+        # On every interface, as under torchrun: peers may resolve our name to another address than we do.
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        return socket.create_server(("", 0), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
 
 
 class _Helper:

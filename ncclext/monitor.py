@@ -57,7 +57,8 @@ class Monitor:
         self.end.note_end()
         self._closing = True
         self.channel.wake()
-        self._running.acquire(timeout=_LAST_WORDS_S)
+        if self._running.acquire(timeout=_LAST_WORDS_S):
+            self._running.release()
 
     def _run(self) -> None:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{threading.get_native_id()}/comm", "w") as name:

@@ -9,7 +9,10 @@ from collections.abc import Iterable
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Frame
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 
-_MAX_RANGES = 8
+HOW_TO_SHARE_TOKEN = (
+    "Copy ~/.config/nccl-supervisor/token from the supervisor's machine, or set NCCL_SUPERVISOR_TOKEN alike everywhere."
+)
+
 # Control characters drive a terminal; the others reorder or break a line.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -19,7 +22,7 @@ def plain(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def ranges_text(ranks: Iterable[int]) -> str:
+def ranges_text(ranks: Iterable[int], most: int = 8) -> str:
     """Such as "0, 2-3"."""
     runs: list[list[int]] = []
     for rank in sorted(set(ranks)):
@@ -27,8 +30,8 @@ def ranges_text(ranks: Iterable[int]) -> str:
             runs[-1][1] = rank
         else:
             runs.append([rank, rank])
-    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:_MAX_RANGES])
-    more = sum(last - first + 1 for first, last in runs[_MAX_RANGES:])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
+    more = sum(last - first + 1 for first, last in runs[most:])
     return f"{text} and {more} more" if more else text
 
 

@@ -1,5 +1,10 @@
 """gRPC settings that clients and servers must agree on. Each one avoids a trap in gRPC's defaults."""
 
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
 MAX_MESSAGE_BYTES = 16 << 20
 
 _COMMON = [
@@ -15,6 +20,7 @@ _COMMON = [
 CLIENT_OPTIONS = [
     *_COMMON,
     ("grpc.enable_http_proxy", 0),  # http_proxy would be used even for loopback.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # A pod's name may appear late, or move.
     ("grpc.max_reconnect_backoff_ms", 250),  # The default grows to two minutes.
 ]
 
@@ -22,4 +28,28 @@ SERVER_OPTIONS = [
     *_COMMON,
     ("grpc.so_reuseport", 0),  # Two servers could bind one port without an error.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # Our own keepalives would count as abuse.
+    # When thousands of nodes connect at once, the default cancels some of their calls.
+    ("grpc.server.max_pending_requests", 10_000),
+    ("grpc.server.max_pending_requests_hard_limit", 20_000),
 ]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """How to reach a supervisor."""
+
+    target: str  # HOST:PORT, or unix:PATH.
+    token: str = field(default="", repr=False)
+    tls_ca: bytes | None = field(default=None, repr=False)  # None: no TLS.
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+
+    def channel(self, flavour: Any) -> Any:
+        """`flavour` is the module `grpc` or `grpc.aio`."""
+        if self.tls_ca is None:
+            return flavour.insecure_channel(self.target, options=CLIENT_OPTIONS)
+        import grpc
+
+        return flavour.secure_channel(self.target, grpc.ssl_channel_credentials(self.tls_ca), options=CLIENT_OPTIONS)

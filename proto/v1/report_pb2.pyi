@@ -44,7 +44,7 @@ class Report(google.protobuf.message.Message):
         SUCCEEDED: Report._State.ValueType  # 4
         FAILED: Report._State.ValueType  # 5
         STOPPED: Report._State.ValueType  # 6
-        """By a signal."""
+        """By a signal or an operator."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     WAITING: Report.State.ValueType  # 0
@@ -57,7 +57,7 @@ class Report(google.protobuf.message.Message):
     SUCCEEDED: Report.State.ValueType  # 4
     FAILED: Report.State.ValueType  # 5
     STOPPED: Report.State.ValueType  # 6
-    """By a signal."""
+    """By a signal or an operator."""
 
     VERSION_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
@@ -71,13 +71,16 @@ class Report(google.protobuf.message.Message):
     EXIT_STATUS_FIELD_NUMBER: builtins.int
     ERROR_HANDLING_FIELD_NUMBER: builtins.int
     WAITS_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    SPARES_FIELD_NUMBER: builtins.int
+    HELD_S_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Of this format: 1."""
     job: builtins.str
     """The job's name."""
     state: global___Report.State.ValueType
     attempt: builtins.int
-    """Counts from 0, so it is also the number of restarts used."""
+    """Counts from 0."""
     id: builtins.str
     """Tells apart jobs of one name."""
     max_restarts: builtins.int
@@ -87,6 +90,10 @@ class Report(google.protobuf.message.Message):
     """Set once the job has ended."""
     error_handling: builtins.str
     """How NCCL errors are handled, such as "async 3" or "blocking wait". Empty without an NCCL group."""
+    restarts: builtins.int
+    """How many of `max_restarts` are used."""
+    held_s: builtins.float
+    """How much longer an operator's hold lasts."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]: ...
     @property
@@ -94,6 +101,10 @@ class Report(google.protobuf.message.Message):
     @property
     def waits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Who waits for whom, and when the supervisor will act, in sentences."""
+
+    @property
+    def spares(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The nodes that wait for a place."""
 
     def __init__(
         self,
@@ -110,9 +121,12 @@ class Report(google.protobuf.message.Message):
         exit_status: builtins.int | None = ...,
         error_handling: builtins.str = ...,
         waits: collections.abc.Iterable[builtins.str] | None = ...,
+        restarts: builtins.int = ...,
+        spares: collections.abc.Iterable[builtins.str] | None = ...,
+        held_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "error_handling", b"error_handling", "exit_status", b"exit_status", "id", b"id", "incidents", b"incidents", "job", b"job", "max_restarts", b"max_restarts", "ranks", b"ranks", "started_at", b"started_at", "state", b"state", "version", b"version", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "error_handling", b"error_handling", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "version", b"version", "waits", b"waits"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___Report = Report
@@ -146,6 +160,8 @@ class RankStatus(google.protobuf.message.Message):
         CRASHED: RankStatus._State.ValueType  # 9
         KILLED: RankStatus._State.ValueType  # 10
         """By the supervisor or by a stop."""
+        UNREACHABLE: RankStatus._State.ValueType  # 11
+        """The supervisor has no stream to its node."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     UNWATCHED: RankStatus.State.ValueType  # 0
@@ -167,6 +183,8 @@ class RankStatus(google.protobuf.message.Message):
     CRASHED: RankStatus.State.ValueType  # 9
     KILLED: RankStatus.State.ValueType  # 10
     """By the supervisor or by a stop."""
+    UNREACHABLE: RankStatus.State.ValueType  # 11
+    """The supervisor has no stream to its node."""
 
     RANK_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
@@ -234,6 +252,7 @@ class Incident(google.protobuf.message.Message):
         NETWORK: Incident._Kind.ValueType  # 6
         STALL: Incident._Kind.ValueType  # 7
         STRAGGLER: Incident._Kind.ValueType  # 8
+        NODE: Incident._Kind.ValueType  # 9
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     UNKNOWN: Incident.Kind.ValueType  # 0
@@ -245,6 +264,7 @@ class Incident(google.protobuf.message.Message):
     NETWORK: Incident.Kind.ValueType  # 6
     STALL: Incident.Kind.ValueType  # 7
     STRAGGLER: Incident.Kind.ValueType  # 8
+    NODE: Incident.Kind.ValueType  # 9
 
     class _Action:
         ValueType = typing.NewType("ValueType", builtins.int)

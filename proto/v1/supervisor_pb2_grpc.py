@@ -29,6 +29,11 @@ class SupervisorStub(object):
                 request_serializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.InspectRequest.SerializeToString,
                 response_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.InspectResponse.FromString,
                 )
+        self.Control = channel.unary_unary(
+                '/nccl_supervisor.v1.Supervisor/Control',
+                request_serializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlRequest.SerializeToString,
+                response_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlResponse.FromString,
+                )
 
 
 class SupervisorServicer(object):
@@ -56,6 +61,13 @@ class SupervisorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Control(self, request, context):
+        """The operator's hand. NOT_FOUND without such a job, FAILED_PRECONDITION if it is in no state for that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SupervisorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -73,6 +85,11 @@ def add_SupervisorServicer_to_server(servicer, server):
                     servicer.Inspect,
                     request_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.InspectRequest.FromString,
                     response_serializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.InspectResponse.SerializeToString,
+            ),
+            'Control': grpc.unary_unary_rpc_method_handler(
+                    servicer.Control,
+                    request_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlRequest.FromString,
+                    response_serializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -132,5 +149,22 @@ class Supervisor(object):
         return grpc.experimental.unary_unary(request, target, '/nccl_supervisor.v1.Supervisor/Inspect',
             nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.InspectRequest.SerializeToString,
             nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.InspectResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Control(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/nccl_supervisor.v1.Supervisor/Control',
+            nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlRequest.SerializeToString,
+            nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

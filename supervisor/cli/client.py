@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import click
 
-from nccl_supervisor.proto.text import plain
-from nccl_supervisor.proto.transport import CLIENT_OPTIONS
+from nccl_supervisor.proto.text import HOW_TO_SHARE_TOKEN, plain
+from nccl_supervisor.proto.transport import Endpoint
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.supervisor.cli import local_jobs
+from nccl_supervisor.supervisor.cli import local_jobs, rendezvous, trust, values
 from nccl_supervisor.supervisor.server import history
 
 HOW_TO_START = "Start one with: supervisor run --nproc-per-node=gpu train.py"
@@ -19,44 +21,99 @@ HOW_TO_START = "Start one with: supervisor run --nproc-per-node=gpu train.py"
 _TIMEOUT_S = 5.0
 
 
-def running_reports(job: str) -> list[Report]:
-    responses = _ask("GetStatus", pb.GetStatusRequest(job=plain(job)))
-    return sorted((report for response in responses for report in response.jobs), key=lambda report: report.started_at)
+@dataclass(frozen=True)
+class _Source:
+    endpoint: Endpoint
+    only: str = ""  # The one job of that supervisor's that runs on this machine.
 
 
-def inspections(job: str) -> list[pb.Inspection]:
-    return [found for response in _ask("Inspect", pb.InspectRequest(job=plain(job))) for found in response.jobs]
+class Client:
+    """Talks to the supervisor that --supervisor names, or to all that this machine's jobs have."""
 
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        self._flags = flags
+        self._given = flags["supervisor"] and str(
+            values.host_port("--supervisor", flags["supervisor"], rendezvous.DAEMON_PORT)
+        )
+        self.where = f"at {self._given}" if self._given else "on this machine"
+        self._homes: dict[str, Endpoint] = {}  # By job id.
 
-def past_report(job: str) -> Report | None:
-    try:
-        return history.History(history.default_path()).latest(plain(job))
-    except history.HistoryError as error:
-        raise click.ClickException(str(error)) from None
+    def running(self, job: str) -> list[Report]:
+        reports = {}
+        for endpoint, response in self._ask("GetStatus", pb.GetStatusRequest, job):
+            for report in response.jobs:
+                reports[report.id] = report
+                self._homes.setdefault(report.id, endpoint)
+        return sorted(reports.values(), key=lambda report: report.started_at)
 
+    def past(self, job: str) -> Report | None:
+        """The newest, from a daemon's history or from this user's."""
+        answers = self._ask("GetStatus", pb.GetStatusRequest, job, or_past=True)
+        found = [report for _, response in answers for report in response.jobs]
+        try:
+            if not self._given and (own := history.History(history.default_path()).latest(plain(job))):
+                found.append(own)
+        except history.HistoryError as error:
+            if not found:
+                raise click.ClickException(str(error)) from None
+        return max(found, key=lambda report: report.started_at, default=None)
 
-def unknown_job(job: str) -> click.UsageError:
-    return click.UsageError(f"no job named {job} is known on this machine. `supervisor status` lists those that run.")
+    def inspections(self, job: str) -> list[pb.Inspection]:
+        found = (each for _, response in self._ask("Inspect", pb.InspectRequest, job) for each in response.jobs)
+        return list({each.id: each for each in found}.values())
 
+    def control(self, job: str, request: pb.ControlRequest) -> Report:
+        reports = self.running(job)
+        if not reports:
+            raise click.UsageError(f"no job {f'named {job} ' * bool(job)}is running {self.where}.")
+        if len(reports) > 1:
+            choices = ", ".join(f"{report.job} ({report.id})" for report in reports[:8])
+            raise click.UsageError(f"several jobs are running. Give the name or id of one: {choices}")
+        request.job = reports[0].id
+        self._call("Control", [(self._homes[request.job], request)], strict=True)
+        return reports[0]
 
-def _ask(method: str, request: object) -> list[Any]:
-    if not (addresses := local_jobs.addresses()):
-        return []
+    def unknown_job(self, job: str) -> click.UsageError:
+        return click.UsageError(f"no job named {job} is known {self.where}. `supervisor status` lists those that run.")
 
-    import grpc  # A tenth of a second, which `--help` need not spend.
+    def _sources(self) -> list[_Source]:
+        if self._given:
+            return [_Source(trust.endpoint(self._given, self._flags))]
+        sources = [_Source(Endpoint(address)) for address in local_jobs.addresses()]
+        for pointer in local_jobs.pointers():
+            files = {name: self._flags[name] or getattr(pointer, name) for name in ("token_file", "tls_ca")}
+            sources.append(_Source(trust.endpoint(pointer.supervisor, files), pointer.job))
+        return list(dict.fromkeys(sources))
 
-    from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorStub
+    def _ask(self, method: str, request_type: Any, job: str, **fields: Any) -> list[tuple[Endpoint, Any]]:
+        requests = [(each.endpoint, request_type(job=plain(job) or each.only, **fields)) for each in self._sources()]
+        return self._call(method, requests, strict=bool(self._given)) if requests else []
 
-    responses = []
-    with contextlib.ExitStack() as channels:
-        calls = {}
-        for address in addresses:
-            channel = channels.enter_context(grpc.insecure_channel(address, options=CLIENT_OPTIONS))
-            calls[address] = getattr(SupervisorStub(channel), method).future(request, timeout=_TIMEOUT_S)
-        for address, call in calls.items():
-            try:
-                responses.append(call.result())
-            except grpc.RpcError:
-                if address in local_jobs.addresses():  # Otherwise it has just ended.
-                    click.echo(f"supervisor: the job at {address} does not answer. Is it suspended?", err=True)
-    return responses
+    def _call(self, method: str, requests: list[tuple[Endpoint, Any]], *, strict: bool) -> list[tuple[Endpoint, Any]]:
+        import grpc  # A tenth of a second, which `--help` need not spend.
+
+        from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorStub
+
+        responses = []
+        with contextlib.ExitStack() as channels:
+            calls = []
+            for endpoint, request in requests:
+                function = getattr(SupervisorStub(channels.enter_context(endpoint.channel(grpc))), method)
+                calls.append((endpoint, function.future(request, timeout=_TIMEOUT_S, metadata=endpoint.metadata)))
+            for endpoint, call in calls:
+                try:
+                    responses.append((endpoint, call.result()))
+                except grpc.RpcError:
+                    self._complain(endpoint, call.code().name, call.details(), strict=strict)
+        return responses
+
+    def _complain(self, endpoint: Endpoint, code: str, details: str, *, strict: bool) -> None:
+        text = {
+            "UNAUTHENTICATED": f"the supervisor at {endpoint.target} has another token. {HOW_TO_SHARE_TOKEN}",
+            "FAILED_PRECONDITION": details,
+            "NOT_FOUND": details,
+        }.get(code, f"the supervisor at {endpoint.target} does not answer: {details}")
+        if strict:
+            raise click.UsageError(text) if code == "UNAUTHENTICATED" else click.ClickException(text)
+        if endpoint in (source.endpoint for source in self._sources()):  # Otherwise its job has just ended.
+            click.echo(f"supervisor: {plain(text)}", err=True)

@@ -11,24 +11,26 @@ import click
 from nccl_supervisor.proto.text import plain, ranges_text, tensors_text
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Group, Look
 from nccl_supervisor.proto.v1.supervisor_pb2 import Inspection
-from nccl_supervisor.supervisor.cli import client, display
+from nccl_supervisor.supervisor.cli import display, trust
 from nccl_supervisor.supervisor.cli.as_json import as_json, dumps
+from nccl_supervisor.supervisor.cli.client import HOW_TO_START, Client
 
 _GROUP_HEADERS = ("group", "description", "backend", "members", "creation", "created", "timeout")
 _HEADERS = ("rank", "group", "seq", "operation", "inputs", "outputs", "state", "duration")
 
 
-@click.command()
+@click.command(params=[*trust.CLIENT_FLAGS])
 @click.argument("job", default="")
 @click.option("--last", type=click.IntRange(1), help="How many of each rank.  [default: 5; with --json, all]")
 @click.option("--json", "in_json", is_flag=True, help="Print each rank's groups and collectives.")
-def collectives(job: str, last: int | None, in_json: bool) -> None:
+def collectives(job: str, last: int | None, in_json: bool, **flags: Any) -> None:
     """Show a running job's groups and last collectives.
 
     \b
     Example:
       supervisor collectives llama-ft --last 20
     """
+    client = Client(flags)
     found = client.inspections(job)
     if job and not found:
         raise click.UsageError(
@@ -38,7 +40,7 @@ def collectives(job: str, last: int | None, in_json: bool) -> None:
         click.echo(dumps({"jobs": [_document(inspection, last) for inspection in found]}))
         return
     if not found:
-        click.echo(f"No job is running on this machine. {client.HOW_TO_START}")
+        click.echo(f"No job is running {client.where}. {HOW_TO_START}")
     for index, inspection in enumerate(found):
         click.echo("\n" * bool(index) + plain(f"job {inspection.job}: attempt {inspection.attempt}"))
         _print_tables(inspection, last or 5)

@@ -40,7 +40,7 @@ def headline(report: Report, *, running: bool) -> str:
     parts = [
         f"job {report.job}: {state}",
         f"attempt {report.attempt}",
-        f"{count_text(report.max_restarts - report.attempt, 'restart')} left",
+        f"{count_text(report.max_restarts - report.restarts, 'restart')} left",
         f"started {clock_text(report.started_at)}",
     ]
     if report.error_handling:

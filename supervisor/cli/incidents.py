@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from nccl_supervisor.proto.text import collective_text, incident_text, plain, site_text, tensors_text
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.cli import client, display
+from nccl_supervisor.supervisor.cli import display, trust
 from nccl_supervisor.supervisor.cli.as_json import as_json, dumps
+from nccl_supervisor.supervisor.cli.client import HOW_TO_START, Client
 
 _SHOWN_RANKS = 2
 _SHOWN_FRAMES = 12
 _SHOWN_COLLECTIVES = 3
 
 
-@click.command()
+@click.command(params=[*trust.CLIENT_FLAGS])
 @click.argument("job", default="")
 @click.option("--json", "in_json", is_flag=True, help='Print {"jobs": [REPORT, ...]}, with all the evidence.')
-def incidents(job: str, in_json: bool) -> None:
+def incidents(job: str, in_json: bool, **flags: Any) -> None:
     """List what went wrong in a job, also after it has ended.
 
     With no name: the jobs that are running, or else the last one.
@@ -27,9 +30,10 @@ def incidents(job: str, in_json: bool) -> None:
     Example:
       supervisor incidents llama-ft
     """
-    reports = client.running_reports(job)
+    client = Client(flags)
+    reports = client.running(job)
     running = bool(reports)
-    if not running and (past := client.past_report(job)):
+    if not running and (past := client.past(job)):
         reports = [past]
     if job and not reports:
         raise client.unknown_job(job)
@@ -37,7 +41,7 @@ def incidents(job: str, in_json: bool) -> None:
         click.echo(dumps({"jobs": [as_json(report) for report in reports]}))
         return
     if not reports:
-        click.echo(f"No job has run on this machine. {client.HOW_TO_START}")
+        click.echo(f"No job has run {client.where}. {HOW_TO_START}")
     for index, report in enumerate(reports):
         click.echo("\n" * bool(index) + display.headline(report, running=running))
         if not report.incidents:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fcntl
+import json
 import os
 import shutil
 import stat
@@ -16,8 +18,19 @@ import click
 
 _VARIABLE = "NCCL_SUPERVISOR_RUNTIME_DIR"
 _SOCKET = "api.sock"
+_POINTER = "supervisor.json"
 _MAX_SOCKET_PATH = 107 - len("/0123456789ab/workers.sock")
 _STALE_AFTER_S = 60.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    """From a node to its job's supervisor on another machine."""
+
+    supervisor: str
+    job: str
+    token_file: str | None
+    tls_ca: str | None
 
 
 def root() -> Path:
@@ -30,16 +43,15 @@ def address(folder: Path) -> str:
 
 
 @contextlib.contextmanager
-def job_folder(job_id: str) -> Iterator[Path]:
-    folder = root() / job_id
+def job_folder(name: str, pointer: Pointer | None) -> Iterator[Path]:
+    folder = root() / name
     try:
-        if len(os.fsencode(folder.parent)) > _MAX_SOCKET_PATH:
-            raise OSError(0, "the path is too long for a socket")
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _check_private(folder.parent)
+        _make_root()
         _remove_stale()
         folder.mkdir(mode=0o700)
         lock = os.open(folder, os.O_RDONLY)
+        if pointer:
+            (folder / _POINTER).write_text(json.dumps(dataclasses.asdict(pointer)))
     except OSError as error:
         raise click.UsageError(
             f"cannot use {folder.parent}: {error.strerror}. Set {_VARIABLE} to another folder."
@@ -55,11 +67,28 @@ def job_folder(job_id: str) -> Iterator[Path]:
 
 def addresses() -> list[str]:
     """Those of the supervisors that run on this machine, for this user."""
+    return [address(path.parent) for path in _live(_SOCKET)]
+
+
+def pointers() -> list[Pointer]:
+    found = []
+    for path in _live(_POINTER):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            found.append(Pointer(**json.loads(path.read_text())))
+    return found
+
+
+def _make_root() -> None:
+    if len(os.fsencode(root())) > _MAX_SOCKET_PATH:
+        raise OSError(0, "the path is too long for a socket")
+    root().mkdir(mode=0o700, parents=True, exist_ok=True)
+    _check_private(root())
+
+
+def _live(name: str) -> list[Path]:
     try:
         _check_private(root())
-        return [
-            address(folder) for folder in sorted(root().iterdir()) if (folder / _SOCKET).exists() and _is_held(folder)
-        ]
+        return [path for path in sorted(root().glob(f"*/{name}")) if _is_held(path.parent)]
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -74,7 +103,10 @@ def _check_private(folder: Path) -> None:
 
 
 def _is_held(folder: Path) -> bool:
-    fd = os.open(folder, os.O_RDONLY)
+    try:
+        fd = os.open(folder, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
     try:
         fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError:
@@ -86,7 +118,7 @@ def _is_held(folder: Path) -> bool:
 
 def _remove_stale() -> None:
     """A launcher that was killed leaves its folder behind."""
-    for socket in root().glob(f"*/{_SOCKET}"):
+    for path in [*root().glob(f"*/{_SOCKET}"), *root().glob(f"*/{_POINTER}")]:
         with contextlib.suppress(OSError):
-            if time.time() - socket.stat().st_mtime > _STALE_AFTER_S and not _is_held(socket.parent):
-                shutil.rmtree(socket.parent)
+            if time.time() - path.stat().st_mtime > _STALE_AFTER_S and not _is_held(path.parent):
+                shutil.rmtree(path.parent)

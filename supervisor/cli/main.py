@@ -12,15 +12,18 @@ import click
 from nccl_supervisor.agent.launch import LaunchError
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.supervisor.cli.collectives import collectives
+from nccl_supervisor.supervisor.cli.control import hold, restart, stop
+from nccl_supervisor.supervisor.cli.doctor import doctor
 from nccl_supervisor.supervisor.cli.incidents import incidents
 from nccl_supervisor.supervisor.cli.run import run
+from nccl_supervisor.supervisor.cli.serve import serve
 from nccl_supervisor.supervisor.cli.status import status
 
 USAGE_STATUS = 2
 
 
 @click.group(
-    commands=[run, status, incidents, collectives],
+    commands=[run, serve, status, incidents, collectives, restart, stop, hold, doctor],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

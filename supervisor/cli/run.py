@@ -2,38 +2,41 @@
 
 from __future__ import annotations
 
+import dataclasses
 import signal
+import socket
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
 from nccl_supervisor.proto.text import plain
-from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
-from nccl_supervisor.supervisor.cli import torchrun, values
+from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobSpec
+from nccl_supervisor.supervisor.cli import addresses, local_jobs, rendezvous, torchrun, trust, values
 from nccl_supervisor.supervisor.cli.report_file import ReportFile
+from nccl_supervisor.supervisor.cli.values import Duration, our_flag
 
 _MAX_NAME = 128
 
-
-def _flag(name: str, text: str, **settings: Any) -> click.Option:
-    variable = f"NCCL_SUPERVISOR_{name.upper().replace('-', '_')}"
-    return click.Option([f"--{name}"], help=text, envvar=variable, **settings)
-
-
 OUR_FLAGS = [
-    _flag("job", "The job's name. By default --rdzv-id, or the script's name.", metavar="NAME"),
-    _flag("hang-timeout", "How long an idle rank may keep others waiting.  [default: 60s]", type=values.Duration()),
-    _flag("busy-timeout", "The same for a working rank.  [default: just under the group's]", type=values.Duration()),
-    _flag("stall-timeout", "How long all ranks may be idle while none waits.  [default: off]", type=values.Duration()),
-    _flag(
+    our_flag("job", "The job's name. By default --rdzv-id, or the script's name.", metavar="NAME"),
+    our_flag("hang-timeout", "How long an idle rank may keep others waiting.  [default: 60s]", type=Duration()),
+    our_flag("busy-timeout", "The same for a working rank.  [default: just under the group's]", type=Duration()),
+    our_flag("stall-timeout", "How long all ranks may be idle while none waits.  [default: off]", type=Duration()),
+    our_flag(
+        "node-timeout", "How long a lost node may keep others waiting.  [default: 30s]", type=Duration(), default=30
+    ),
+    our_flag(
         "max-backoff",
         "The longest pause between attempts that keep failing.  [default: 30s]",
-        type=values.Duration(allow_zero=True),
+        type=Duration(allow_zero=True),
         default=30,
     ),
-    _flag("report", "Keep the job's state and incidents in this file, as JSON.", metavar="FILE"),
+    our_flag("report", "Keep the job's state and incidents in this file, as JSON.", metavar="FILE"),
+    *trust.CLIENT_FLAGS,
+    *trust.SERVER_FLAGS,
 ]
 
 
@@ -55,17 +58,46 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     # A scheduler's warning must not kill us while we start up. A handler, unlike SIG_IGN, is not inherited.
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
-    spec = _job_spec(flags, script)
+    meeting = rendezvous.plan(flags)
+    spec = _job_spec(flags, script, meeting)
     stop_signals = values.signals(flags["signals_to_handle"])
     report = ReportFile.checked(flags["report"]) if flags["report"] else None
-    launch = torchrun.launch(flags, script, arguments)
+    launch = torchrun.launch(flags, meeting, script, arguments)
+    hello = Hello(
+        job=spec,
+        agent_id=uuid.uuid4().hex[:12],
+        node=socket.gethostname(),
+        workers=launch.workers,
+        wants_report=report is not None,
+        node_rank=meeting.node_rank,
+    )
 
-    from nccl_supervisor.supervisor.cli.launcher import run_job  # The other commands should not pay for this.
+    # The other commands should not pay for these.
+    from nccl_supervisor.supervisor.cli.launcher import Setup, run_job
+    from nccl_supervisor.supervisor.server.serving import Port
 
-    run_job(launch, spec, report, stop_signals, list(torchrun.remarks(flags)))
+    setup = Setup(launch, hello, report, stop_signals, [*torchrun.remarks(flags), *meeting.remarks])
+    if meeting.supervisor:
+        endpoint = trust.endpoint(str(meeting.supervisor), flags, create_token=True)
+        certificate = trust.key_and_chain(flags)
+        # A node that is told to use TLS, and has no certificate, must not serve without.
+        listen = addresses.listen_address(meeting.supervisor) if certificate or not flags["tls_ca"] else None
+        if listen and addresses.claim(listen):
+            setup = dataclasses.replace(setup, port=Port(str(listen), endpoint.token, certificate))
+        else:
+            pointer = local_jobs.Pointer(
+                endpoint.target, spec.name, *map(_absolute, (flags["token_file"], flags["tls_ca"]))
+            )
+            setup = dataclasses.replace(setup, remote=endpoint, pointer=pointer)
+    hello.hosts_supervisor = setup.remote is None
+    run_job(setup)
 
 
-def _job_spec(flags: dict[str, Any], script: str) -> JobSpec:
+def _absolute(path: str | None) -> str | None:
+    return path and str(Path(path).absolute())
+
+
+def _job_spec(flags: Mapping[str, Any], script: str, meeting: rendezvous.Meeting) -> JobSpec:
     hang_s, busy_s = flags["hang_timeout"], flags["busy_timeout"]
     if hang_s and busy_s and busy_s < hang_s:
         raise click.UsageError(
@@ -75,17 +107,29 @@ def _job_spec(flags: dict[str, Any], script: str) -> JobSpec:
     job_id = uuid.uuid4().hex[:12]
     stem = script.rpartition(".")[2] if flags["module"] else Path(script).stem
     run_id = "" if flags["rdzv_id"] == "none" or flags["standalone"] else flags["rdzv_id"]
-    name = flags["job"] or plain(run_id or f"{stem}-{job_id[:4]}")[-_MAX_NAME:]
+    if meeting.max_nodes > 1 and flags["supervisor"] and not (flags["job"] or run_id):
+        raise click.UsageError(
+            "a supervisor tells the nodes of a job by its name. Give them all the same --job or --rdzv-id."
+        )
+    # The nodes of a job must come to the same name, whatever each of them runs.
+    made_up = (
+        f"job-{meeting.supervisor.port}" if meeting.supervisor and meeting.max_nodes > 1 else f"{stem}-{job_id[:4]}"
+    )
+    name = flags["job"] or plain(run_id or made_up)[-_MAX_NAME:]
     if name != plain(name) or len(name) > _MAX_NAME:
         raise click.UsageError(f"--job: give a name of at most {_MAX_NAME} printable characters.")
     return JobSpec(
         id=job_id,
         name=name,
-        nodes=1,
+        min_nodes=meeting.min_nodes,
+        max_nodes=meeting.max_nodes,
+        join_timeout_s=meeting.join_timeout_s,
+        last_call_s=meeting.last_call_s,
         max_restarts=flags["max_restarts"],
         hang_timeout_s=hang_s,
         busy_timeout_s=busy_s,
         stall_timeout_s=flags["stall_timeout"],
+        node_timeout_s=flags["node_timeout"],
         max_backoff_s=flags["max_backoff"],
         shutdown_timeout_s=flags["shutdown_timeout"],
     )

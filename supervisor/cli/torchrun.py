@@ -17,9 +17,10 @@ import click
 from nccl_supervisor.agent.devices import count_workers
 from nccl_supervisor.agent.launch import Launch, LogSettings, Streams
 from nccl_supervisor.supervisor.cli import values
+from nccl_supervisor.supervisor.cli.rendezvous import Meeting
+from nccl_supervisor.supervisor.cli.trust import TOKEN_VARIABLE
 
 MAX_WORKERS = 256
-_STATIC_PORT = 29500
 
 
 def _flag(name: str, text: str, *, short: str | None = None, **settings: Any) -> click.Option:
@@ -30,17 +31,22 @@ def _flag(name: str, text: str, *, short: str | None = None, **settings: Any) ->
 
 
 FLAGS = [
-    _flag("nnodes", "Number of nodes. Only 1 is supported so far.", default="1:1", metavar="N"),
+    _flag("nnodes", "Number of nodes, or MIN:MAX.", default="1:1", metavar="N"),
     _flag("nproc-per-node", "Workers on this node: a number, gpu, cpu or auto.", default="1", metavar="N"),
     _flag("max-restarts", "How often the job may be restarted.", type=values.Count(0, 10**9), default=0, metavar="N"),
     _flag("standalone", "Use a free port and a new run id, whatever the rendezvous flags say.", is_flag=True),
-    _flag("rdzv-backend", "static, or any other for a free port.", default="static", metavar="NAME"),
-    _flag("rdzv-endpoint", "With the static backend, where the store listens.", default="", metavar="HOST:PORT"),
+    _flag("rdzv-backend", "static or c10d.", default="static", metavar="NAME"),
+    _flag("rdzv-endpoint", "Where the nodes meet.", default="", metavar="HOST:PORT"),
     _flag("rdzv-id", "The run id, and the job's name unless --job gives one.", default="none", metavar="ID"),
-    _flag("node-rank", "This node's number, with the static backend.", type=int, default=0, metavar="N"),
-    _flag("master-addr", "The store's address, with --master-port.", default="127.0.0.1", metavar="HOST"),
-    _flag("master-port", "The store's port. A free one by default.", type=values.Count(0, 65535), metavar="PORT"),
-    _flag("local-addr", "The store's address when its port is a free one.", metavar="HOST"),
+    _flag("node-rank", "This node's number.  [default: 0 with the static backend]", type=int, metavar="N"),
+    _flag("master-addr", "The first node's address, with the static backend.", default="127.0.0.1", metavar="HOST"),
+    _flag(
+        "master-port",
+        "Its port.  [default: 29500; on one node, a free one]",
+        type=values.Count(0, 65535),
+        metavar="PORT",
+    ),
+    _flag("local-addr", "The address by which other nodes reach this one.", metavar="HOST"),
     _flag("role", "The workers' ROLE_NAME, and their prefix under --tee.", default="default", metavar="NAME"),
     _flag("module", "Run SCRIPT as `python -m` would.", short="-m", is_flag=True),
     _flag("no-python", "Run SCRIPT as a program.", is_flag=True),
@@ -62,7 +68,7 @@ FLAGS = [
         default=30,
         envvar=["PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"],
     ),
-    _flag("rdzv-conf", "No effect.", default="", metavar="PAIRS"),
+    _flag("rdzv-conf", "join_timeout=600,last_call_timeout=30", default="", metavar="PAIRS"),
     _flag("monitor-interval", "No effect.", type=float, metavar="SECONDS"),
     _flag("start-method", "No effect.", type=click.Choice(["spawn", "fork", "forkserver"]), metavar="NAME"),
     _flag("event-log-handler", "No effect.", metavar="NAME"),
@@ -71,7 +77,6 @@ FLAGS = [
 ]
 
 _WITHOUT_EFFECT = {
-    "rdzv_conf": "one node needs no rendezvous",
     "monitor_interval": "workers are watched by events, not at an interval",
     "start_method": "every worker is a new process",
     "event_log_handler": "use --report or `supervisor incidents`",
@@ -95,22 +100,12 @@ def remarks(flags: Mapping[str, Any]) -> Iterator[str]:
             yield f"--{name.replace('_', '-')} has no effect: {reason}"
     if flags["run_path"]:
         yield "--run-path runs the script in a new Python, like any other"
-    if flags["rdzv_backend"] not in ("static", "c10d") and not flags["standalone"]:
-        yield f"--rdzv-backend={flags['rdzv_backend']} is not used: one node needs no rendezvous"
-    if not _is_static(flags):
-        given = {"--master-port": flags["master_port"] is not None, "--node-rank": flags["node_rank"] != 0}
-        given["--master-addr"] = flags["master_addr"] != "127.0.0.1"
-        for name in filter(given.get, given):
-            yield f"{name} has no effect: it needs the static rendezvous, with --master-port and no --standalone"
     if (flags["duplicate_stdout_filters"] or flags["duplicate_stderr_filters"]) and flags["tee"] == "0":
         yield "--duplicate-stdout-filters and --duplicate-stderr-filters have no effect without --tee"
 
 
-def launch(flags: Mapping[str, Any], script: str, arguments: Sequence[str]) -> Launch:
-    if values.node_range(flags["nnodes"]) != (1, 1):
-        raise click.UsageError(f"--nnodes={flags['nnodes']}: this release runs a job on one node. Use --nnodes=1.")
+def launch(flags: Mapping[str, Any], meeting: Meeting, script: str, arguments: Sequence[str]) -> Launch:
     command = [*_interpreter(flags, script), script, *arguments]
-    host, port = _store_address(flags)
     workers = _workers(flags["nproc_per_node"])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if flags["virtual_local_rank"] and visible and len(visible.split(",")) < workers:
@@ -118,17 +113,18 @@ def launch(flags: Mapping[str, Any], script: str, arguments: Sequence[str]) -> L
             f"--virtual-local-rank needs a GPU for each of {workers} workers, and CUDA_VISIBLE_DEVICES is {visible}. "
             "Lower --nproc-per-node."
         )
-    new_id = flags["standalone"] or (flags["rdzv_backend"] == "static" and not _is_static(flags))
     return Launch(
         command=command,
-        environment=dict(os.environ),
+        # Scripts log their environment, and have no use for the token.
+        environment={name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE},
         workers=workers,
-        run_id=str(uuid.uuid4()) if new_id else flags["rdzv_id"] or str(uuid.uuid4()),
+        run_id=(meeting.keeps_run_id and flags["rdzv_id"]) or str(uuid.uuid4()),
         role=flags["role"],
         virtual_local_rank=flags["virtual_local_rank"],
         signals_to_handle=flags["signals_to_handle"],
-        store_host=host,
-        store_port=port,
+        store_host=meeting.store_host,
+        store_port=meeting.store_port,
+        store_is_public=meeting.store_is_public,
         logs=LogSettings(
             folder=Path(flags["log_dir"]) if flags["log_dir"] else None,
             redirects=values.streams_by_rank("--redirects", flags["redirects"], workers),
@@ -140,23 +136,6 @@ def launch(flags: Mapping[str, Any], script: str, arguments: Sequence[str]) -> L
             },
         ),
     )
-
-
-def _is_static(flags: Mapping[str, Any]) -> bool:
-    """With no port named, torchrun too takes a free one on a single node."""
-    has_port = bool(flags["rdzv_endpoint"]) or flags["master_port"] is not None
-    return flags["rdzv_backend"] == "static" and has_port and not flags["standalone"]
-
-
-def _store_address(flags: Mapping[str, Any]) -> tuple[str | None, int]:
-    named = values.endpoint(flags["rdzv_endpoint"]) if flags["rdzv_endpoint"] and not flags["standalone"] else None
-    if not _is_static(flags):
-        return flags["local_addr"] and flags["local_addr"].strip("[]"), 0
-    if flags["node_rank"]:
-        raise click.UsageError(f"--node-rank={flags['node_rank']} does not fit a job of one node. Use --node-rank=0.")
-    if named:
-        return named[0], _STATIC_PORT if named[1] is None else named[1]
-    return flags["master_addr"].strip("[]"), flags["master_port"]
 
 
 def _workers(text: str) -> int:

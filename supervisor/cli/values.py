@@ -9,10 +9,22 @@ from typing import Any
 import click
 
 from nccl_supervisor.agent.launch import Streams
+from nccl_supervisor.supervisor.cli.addresses import HostPort
 
 _DURATION = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+) ?([smh]?)")
 _UNIT_S = {"": 1, "s": 1, "m": 60, "h": 3600}
 _MAX_DURATION_S = 1e9
+
+
+def our_flag(name: str, text: str, **settings: Any) -> click.Option:
+    return click.Option(
+        [f"--{name}"], help=text, envvar=f"NCCL_SUPERVISOR_{name.upper().replace('-', '_')}", **settings
+    )
+
+
+def seconds(text: str) -> float | None:
+    found = _DURATION.fullmatch(text.strip().lower())
+    return min(float(found[1]) * _UNIT_S[found[2]], _MAX_DURATION_S) if found else None
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -22,13 +34,11 @@ class Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         self._allow_zero = allow_zero
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        found = _DURATION.fullmatch(str(value).strip().lower())
-        if found is None:
+        if (duration_s := seconds(str(value))) is None:
             self.fail(f"{value!r} is not a duration. Give seconds, or a number with a unit: 90s, 5m, 2h.", param, ctx)
-        seconds = min(float(found[1]) * _UNIT_S[found[2]], _MAX_DURATION_S)
-        if seconds == 0 and not self._allow_zero:
+        if duration_s == 0 and not self._allow_zero:
             self.fail("it must be longer than 0. To turn it off, give a long one, such as 1000h.", param, ctx)
-        return seconds
+        return duration_s
 
 
 class Count(click.IntRange):
@@ -42,11 +52,11 @@ def node_range(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2] or found[1])
 
 
-def endpoint(text: str) -> tuple[str, int | None]:
+def host_port(flag: str, text: str, default_port: int) -> HostPort:
     found = re.fullmatch(r"(?:\[([0-9a-fA-F:.%\w]+)\]|([\w.-]+))(?::(\d+))?", text.strip())
     if not found or int(found[3] or 0) > 65535:
-        raise click.UsageError(f"--rdzv-endpoint={text}: give HOST:PORT, with an IPv6 address in brackets.")
-    return found[1] or found[2], int(found[3]) if found[3] else None
+        raise click.UsageError(f"{flag}={text}: give HOST:PORT, with an IPv6 address in brackets.")
+    return HostPort(found[1] or found[2], int(found[3]) if found[3] else default_port)
 
 
 def streams_by_rank(flag: str, text: str, workers: int) -> dict[int, Streams]:

@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.limits import Limits
-from nccl_supervisor.supervisor.core.rules import crash, deadlock, hang, leaving, mismatch, network, stall, teardown
+from nccl_supervisor.supervisor.core.rules import (
+    crash,
+    deadlock,
+    hang,
+    leaving,
+    mismatch,
+    network,
+    node,
+    stall,
+    teardown,
+)
 from nccl_supervisor.supervisor.core.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.verdict import Countdown, Finding, Verdict
 from nccl_supervisor.supervisor.core.waits import Waits
@@ -28,6 +38,7 @@ def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
         mismatch.find(snapshot, waits, look_back=False),
         leaving.find(snapshot, waits),
         deadlock.find(snapshot, waits),
+        node.find(snapshot, waits, limits),
         *hang.find(snapshot, waits, limits),
         *network.find(snapshot, waits, limits),
         teardown.find(snapshot, waits, limits),
@@ -50,6 +61,7 @@ def _explain_failure(snapshot: Snapshot, waits: Waits, limits: Limits) -> Verdic
         or hang.after_timeout(snapshot, waits, limits)
         or crash.find(snapshot, beyond_doubt=False)
         or (deadlock.verdict(snapshot, waits) if waits.cycle and timed_out else None)
+        or node.after_error(snapshot)
         or leaving.find_by_elimination(snapshot)
         or network.after_error(snapshot, waits)
         or Verdict(Incident.UNKNOWN, [], "a rank has failed, and the evidence does not say why", proved=False)

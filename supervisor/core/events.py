@@ -5,13 +5,31 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.proto.v1.supervisor_pb2 import AgentMessage, SupervisorMessage
+from nccl_supervisor.proto.v1.supervisor_pb2 import AgentMessage, ControlRequest, SupervisorMessage
+
+
+class RefusedError(Exception):
+    """An event that the job cannot take. It changes nothing, and ends the stream or call that brought it."""
 
 
 @dataclass(frozen=True)
 class Heard:
     agent: str
     message: AgentMessage
+
+
+@dataclass(frozen=True)
+class Lost:
+    """An agent's stream has ended."""
+
+    agent: str
+
+
+@dataclass(frozen=True)
+class Ordered:
+    """An operator has given a command."""
+
+    request: ControlRequest
 
 
 @dataclass(frozen=True)
@@ -37,5 +55,5 @@ class Save:
     report: Report
 
 
-Event = Heard | Tick | LookWanted
+Event = Heard | Lost | Ordered | Tick | LookWanted
 Action = Send | Save

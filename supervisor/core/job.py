@@ -1,28 +1,41 @@
 """Recovery: the state machine of one job.
 
-    WAITING --every node is ready, and any back-off is over--> STARTING --every rank has a process--> RUNNING
-    STARTING, RUNNING --a verdict--> STOPPING: Fence, then Teardown
+    WAITING --enough nodes are ready, and any back-off is over--> STARTING --every rank has a process--> RUNNING
+    WAITING --an agent greets us with an attempt that an earlier supervisor started--> STARTING
+    STARTING, RUNNING --a verdict, a new node, or an operator's restart--> STOPPING: Fence, then Teardown
     STARTING, RUNNING --every rank has exited with 0--> STOPPING: Teardown
-    STARTING, RUNNING --a node is leaving--> STOPPING: Stop
-    STOPPING --every node is ready--> WAITING, SUCCEEDED, FAILED or STOPPED
+    STARTING, RUNNING --a signal to a node, or an operator's stop--> STOPPING: Stop
+    STOPPING --every member is ready or written off--> WAITING, SUCCEEDED, FAILED or STOPPED
 
-A stage ends when every node has answered, or at its deadline. The order in force is kept, and sent again to a
-node that reconnects, so no message needs to arrive exactly once.
+A stage ends when every member has answered, or at its deadline. The order in force is sent again to a node that
+reconnects, so no message needs to arrive exactly once. Each order carries the plan for what follows, and agents
+keep it, so a supervisor that starts afresh needs no state of its own.
 """
 
 from __future__ import annotations
 
 import math
 import signal
-from dataclasses import dataclass
 
 from nccl_supervisor.proto.text import count_text, plain, seconds_text, signal_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.core import reporting
-from nccl_supervisor.supervisor.core.events import Action, Event, Heard, LookWanted, Save, Send
-from nccl_supervisor.supervisor.core.journal import Journal
+from nccl_supervisor.supervisor.core.courier import Courier
+from nccl_supervisor.supervisor.core.events import (
+    Action,
+    Event,
+    Heard,
+    LookWanted,
+    Lost,
+    Ordered,
+    RefusedError,
+)
+from nccl_supervisor.supervisor.core.journal import Journal, change_of_members
 from nccl_supervisor.supervisor.core.limits import Limits
+from nccl_supervisor.supervisor.core.roster import STRIKES_TO_SWAP, Node, Roster
+from nccl_supervisor.supervisor.core.sightings import Sightings
+from nccl_supervisor.supervisor.core.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.verdict import Verdict
 from nccl_supervisor.supervisor.core.watch import Watch, countdown_text
 
@@ -30,254 +43,463 @@ REPORT_VERSION = 1
 ENDED = (Report.SUCCEEDED, Report.FAILED, Report.STOPPED)
 
 _SHORT_ATTEMPT_S = 60.0
-_PUBLISH_EVERY_S = 0.5
-# Beyond the time to save. Agents keep shorter deadlines of their own; these are for an agent that is gone.
+_TICK_S = 0.5
+# Beyond the time to save. Agents keep shorter deadlines of their own; these are for one that is stuck.
 _FENCE_S = 10.0
 _TEARDOWN_S = 180.0
+# Nodes of one job get their signals, and arrive, within a moment of each other.
+_TOGETHER_S = 2.0
+_REGROUP_S = 3.0
 
-
-class RefusedError(Exception):
-    """An agent's message that this job cannot take. It ends that agent's stream and changes nothing."""
-
-
-@dataclass
-class _Node:
-    hello: pb.Hello
-    start: pb.Start | None = None
-    ready: pb.Ready | None = None
-    fenced: bool = False
-
-
-@dataclass(frozen=True)
-class _Ending:
-    state: Report.State.ValueType
-    exit_status: int
-    text: str
+_SPARE = "the job has all its nodes, so this one waits as a spare"
 
 
 class Job:
-    def __init__(self, spec: pb.JobSpec, now: float, unix_time: float) -> None:
+    def __init__(
+        self, spec: pb.JobSpec, workers: int, now: float, unix_time: float, past: Report | None = None
+    ) -> None:
+        """`past` is the last report that an earlier supervisor saved of this job."""
         self.spec = spec
         self.state: Report.State.ValueType = Report.WAITING
         self.attempt: int | None = None
         self.watch: Watch | None = None
-        self._journal = Journal(spec)
-        self._started_at = unix_time
-        self._unix_offset = unix_time - now
-        self._nodes: dict[str, _Node] = {}
+        self.roster = Roster(spec, workers)
+        self._post = Courier(self.roster)
+        self._journal = Journal(spec, now, unix_time)
+        self._restarts = 0
+        self._highest_attempt = -1  # That any node has run.
+        self._adopted = True  # We have started no attempt ourselves.
         self._order: pb.SupervisorMessage | None = None  # Fence, Teardown, Stop or End.
+        self._plan = pb.Plan()
+        self._plan_is_final = False  # Otherwise a stop by a signal may turn out to be one node's alone.
+        self._state_since = self._attempt_since = self._not_before = now
         self._deadline = now  # Of the stage, or of the back-off.
-        self._ending: _Ending | None = None  # Decided, though the teardown may still be under way.
-        self._attempt_started_at = now
+        self._enough_since: float | None = None
+        self._held_until = -math.inf
         self._short_attempts = 0
         self._last_hang: tuple[str, int] | None = None
         self._killed: set[int] = set()
         self._unpublished = True
-        self._next_publish_at = now
-        self._actions: list[Action] = []
+        self._next_sweep_at = now
+        if past:
+            self._journal.inherit(past)
+        if past and past.state in ENDED:
+            self.state, self._plan = past.state, pb.Plan(state=past.state, exit_status=past.exit_status)
 
     def handle(self, event: Event, now: float) -> list[Action]:
-        self._actions, before = [], (self.state, self.attempt, len(self._journal.incidents))
+        before = self._milestones()
         if isinstance(event, Heard):
             self._hear(event.agent, event.message, now)
-        elif isinstance(event, LookWanted) and self._is_live() and self.watch:
-            self.watch.want_look(now, deep=event.deep)
+        elif isinstance(event, Lost) and event.agent in self.roster.nodes:
+            self._lose(self.roster.nodes[event.agent], now)
+        elif isinstance(event, Ordered):
+            self._obey(event.request, now)
+        elif isinstance(event, LookWanted) and (watch := self._live_watch()):
+            watch.want_look(now, deep=event.deep)
         if self.state in ENDED:
-            return self._actions
-        if self._is_live() and self.watch:
-            self._supervise(self.watch, now)
+            return self._post.take()
+        if watch := self._live_watch():
+            self._supervise(watch, now)
         if self.state == Report.STOPPING:
             self._advance_teardown(now)
         if self.state == Report.WAITING:
             self._start_or_end(now)
-        urgent = before != (self.state, self.attempt, len(self._journal.incidents))
-        if self.state not in ENDED and (urgent or (self._unpublished and now >= self._next_publish_at)):
+        due = before != self._milestones() or (self._unpublished and now >= self._post.next_publish_at)
+        if due and self.state not in ENDED:
             self._publish(now)
-        return self._actions
+        return self._post.take()
 
     def wake_at(self, now: float) -> float:
         """When a Tick is next needed."""
-        soonest = self.watch.wake_at() if self._is_live() and self.watch else self._deadline
-        return min(soonest if soonest > now else math.inf, now + _PUBLISH_EVERY_S)
+        watch = self._live_watch()
+        times = (
+            [watch.wake_at(), self._next_sweep_at if watch.sightings.changed else now] if watch else [self._deadline]
+        )
+        return min([now + _TICK_S, *(time for time in times if time > now)])
 
     @property
     def look_pending(self) -> bool:
-        return self._is_live() and self.watch is not None and self.watch.look_pending
+        return (watch := self._live_watch()) is not None and watch.look_pending
 
     def report(self, now: float) -> Report:
-        watch = self.watch
-        diagnosis = watch.diagnosis(now) if watch and self._is_live() else None
-        modes = sorted({seen.heartbeat.error_handling for seen in watch.seen.values()} - {""}) if watch else []
+        ranks = self.watch.sightings if self.watch else None
+        diagnosis = watch.diagnosis(now) if (watch := self._live_watch()) else None
+        modes = {seen.heartbeat.error_handling for seen in ranks.seen.values()} if ranks else set()
+        waits = [countdown_text(countdown) for countdown in diagnosis.countdowns[:8]] if diagnosis else []
         return Report(
             version=REPORT_VERSION,
             job=self.spec.name,
             id=self.spec.id,
             state=self.state,
             attempt=self.attempt or 0,
+            restarts=self._restarts,
             max_restarts=self.spec.max_restarts,
-            started_at=self._started_at,
-            ranks=reporting.rank_statuses(watch, diagnosis, self._killed) if watch else [],
+            started_at=self._journal.started_at,
+            ranks=reporting.rank_statuses(ranks, diagnosis, self._killed) if ranks else [],
+            spares=[] if self.state == Report.WAITING else [node.name for node in self.roster.spares],
             incidents=self._journal.incidents,
-            exit_status=self._ending.exit_status if self._ending and self.state in ENDED else None,
-            error_handling=", ".join(modes),
-            waits=[countdown_text(countdown) for countdown in diagnosis.countdowns[:8]] if diagnosis else [],
+            exit_status=self._plan.exit_status if self.state in ENDED else None,
+            error_handling=", ".join(sorted(modes - {""})),
+            waits=[self._waiting_text()] if self.state == Report.WAITING else waits,
+            held_s=max(self._held_until - now, 0.0),
         )
 
-    def _is_live(self) -> bool:
-        return self.state in (Report.STARTING, Report.RUNNING)
+    def _live_watch(self) -> Watch | None:
+        return self.watch if self.state in (Report.STARTING, Report.RUNNING) else None
 
-    # What agents say
+    def _milestones(self) -> object:
+        return self.state, self.attempt, self._journal.count
+
+    # What agents and operators say
 
     def _hear(self, agent: str, message: pb.AgentMessage, now: float) -> None:
-        kind = message.WhichOneof("body")
+        kind, node = message.WhichOneof("body"), self.roster.nodes.get(agent)
         if kind == "hello":
-            self._welcome(agent, message.hello)
-        elif agent not in self._nodes:
-            raise RefusedError("a stream must open with a Hello")
+            self._welcome(message.hello, message.attempt, now)
+        elif node is None or self.state in ENDED:
+            return  # It has been told to go.
         elif kind == "leaving":
-            self._leave(self._nodes[agent], message.leaving, now)
-        # A late message from an earlier attempt would blame a rank that we stopped ourselves.
-        elif (message.attempt if message.HasField("attempt") else None) != self.attempt:
-            self._excuse_unstarted(self._nodes[agent], message)
+            self._leave(node, message.leaving, now)
+        elif node.start is None:
+            if kind == "ready":
+                self._take_spare(node, message.ready)
+        elif not message.HasField("attempt") or message.attempt != self.attempt:
+            # A late message from an earlier attempt would blame a rank that we stopped ourselves. But a node that
+            # was already leaving when its Start came never began this one, and has nothing to end.
+            if kind == "ready" and node.leaving:
+                node.ready = message.ready
         elif kind == "observations" and self.watch:
-            self.watch.observe(agent, message.observations, now)
+            self.watch.observe(node.start.node_rank, message.observations, now)
         elif kind == "fenced":
-            self._nodes[agent].fenced = True
-        elif kind == "ready" and not self._is_live():
-            self._nodes[agent].ready = message.ready
-
-    def _excuse_unstarted(self, node: _Node, message: pb.AgentMessage) -> None:
-        """A node that was already leaving when its Start came never began the attempt, and has nothing to end."""
-        if self._ending and self._order and self._order.HasField("stop") and message.HasField("ready"):
+            node.fenced = True
+        elif kind == "ready":
             node.ready = message.ready
-
-    def _welcome(self, agent: str, hello: pb.Hello) -> None:
-        if agent not in self._nodes:
-            if len(self._nodes) >= self.spec.nodes:
-                raise RefusedError(f"job {self.spec.name} already has its {count_text(self.spec.nodes, 'node')}")
-            self._nodes[agent] = _Node(hello)
-        node = self._nodes[agent]
-        if node.start and self._is_live():
-            self._actions.append(Send(agent, pb.SupervisorMessage(attempt=self.attempt or 0, start=node.start)))
-        if self._order:
-            self._actions.append(Send(agent, self._order))
-        self._unpublished = True
-
-    def _leave(self, node: _Node, leaving: pb.Leaving, now: float) -> None:
-        if self._ending is None or (
-            leaving.signal and self._ending.state != Report.STOPPED and self.state not in ENDED
-        ):
-            if leaving.signal:
-                self._ending = _Ending(
-                    Report.STOPPED, 128 + leaving.signal, f"was stopped by {signal_text(leaving.signal)}"
+            if (watch := self._live_watch()) and message.ready.gave_up:
+                summary = (
+                    f"{plain(node.name)} ended its workers while no supervisor answered: {plain(message.ready.gave_up)}"
                 )
-            else:
-                self._ending = _Ending(Report.FAILED, 1, f"failed: {plain(node.hello.node)}: {plain(leaving.reason)}")
-            self._journal.note_no_restart(f"the job {self._ending.text}")
-        if self._is_live():
-            stop = pb.Stop(signal=leaving.signal or signal.SIGTERM)
-            self._stop_attempt(pb.SupervisorMessage(stop=stop), now, self.spec.shutdown_timeout_s + _TEARDOWN_S)
+                self._act(Verdict(Incident.UNKNOWN, [], summary), watch, now)
+
+    def _welcome(self, hello: pb.Hello, attempt: int, now: float) -> None:
+        node = self.roster.admit(hello, now)
+        self._post.send([node], pb.SupervisorMessage(welcome=pb.Welcome(job_id=self.spec.id)))
+        if self.state in ENDED:
+            self._post.dismiss(node, self._plan.exit_status)
+            return
+        if hello.joined and self._adopted and len(self.roster.nodes) == 1:
+            self._not_before = now + _REGROUP_S  # Others may be training under an attempt that we know nothing of.
+        self._journal.inherit(hello.report)
+        self._unpublished = True
+        if hello.HasField("start"):
+            self._highest_attempt = max(self._highest_attempt, attempt)
+            self._restarts = max(self._restarts, hello.start.restarts, hello.plan.restarts)
+            if self._adopted and (self.attempt is None or attempt > self.attempt):
+                self._adopt(attempt, hello.start, now)
+            if node.start is None and self.roster.claim(node, hello.start) and hello.HasField("plan"):
+                self._resume_teardown(hello.plan, now)
+        if node.start is None:
+            if hello.HasField("start"):  # A node that was cut off must end its old attempt before anything else.
+                node.ready = None
+                self._post.send([node], pb.SupervisorMessage(teardown=pb.Teardown()), attempt)
+            return
+        if self.watch:
+            self.watch.sightings.regain(node.start.node_rank, node.name)
+        # A node that missed its Start takes it even now, so that the order which follows has an attempt to end.
+        self._post.send([node], pb.SupervisorMessage(start=node.start))
+        if self._order:
+            self._post.send([node], self._order)
+
+    def _adopt(self, attempt: int, start: pb.Start, now: float) -> None:
+        for node in self.roster.members:  # Of an older attempt, which we had adopted for want of a newer.
+            if node.agent and node.start and not node.ready:
+                self._post.send([node], pb.SupervisorMessage(teardown=pb.Teardown()))
+        self.roster.expect(start, now)
+        self._begin_attempt(attempt, now)
+        assert self.watch is not None
+        for place in range(start.nodes):
+            self.watch.lose(place, now)
+
+    def _resume_teardown(self, plan: pb.Plan, now: float) -> None:
+        if self._live_watch():
+            self._plan, self._plan_is_final = plan, True
+            stop = pb.SupervisorMessage(stop=pb.Stop(signal=max(plan.exit_status - 128, 0)))
+            self._order_all(stop if plan.state == Report.STOPPED else pb.SupervisorMessage(fence=pb.Fence()), now)
+
+    def _take_spare(self, node: Node, ready: pb.Ready) -> None:
+        if node.ready is None and self.state != Report.WAITING and len(self.roster.members) == self.spec.max_nodes:
+            self._post.say(_SPARE, [node])
+        node.ready, self._unpublished = ready, True
+
+    def _lose(self, node: Node, now: float) -> None:
+        node.lost_at, self._unpublished = now, True
+        if node.start is None or self.state in (Report.WAITING, *ENDED):
+            self.roster.remove(node)
+        elif self.watch:
+            self.watch.lose(node.start.node_rank, now)
+
+    def _leave(self, node: Node, leaving: pb.Leaving, now: float) -> None:
+        node.leaving, watch = leaving, self._live_watch()
+        if node.start is None or self.state == Report.WAITING:
+            self._post.dismiss(node, 1)
+            if node.hosts_supervisor or not self.roster.nodes:
+                self._decide(_parting_plan(node), final=True)
+                if watch:
+                    self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal or signal.SIGTERM)), now)
+            elif leaving.reason:
+                self._post.say(f"{plain(node.name)} has left the job: {plain(leaving.reason)}")
+        elif leaving.signal and watch:
+            self._decide(_parting_plan(node), final=False)
+            self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal)), now)
+        elif watch:
+            self._act(self._parting_verdict([node]), watch, now)
+
+    def _obey(self, request: pb.ControlRequest, now: float) -> None:
+        watch, state = self._live_watch(), Report.State.Name(self.state).lower()
+        if self.state in ENDED or (request.command == pb.ControlRequest.RESTART and not watch):
+            raise RefusedError(f"job {self.spec.name} is not running: it is {state}")
+        if request.command == pb.ControlRequest.HOLD:
+            held = self._held_until > now
+            self._held_until = now + request.hold_s if request.hold_s or held else self._held_until
+            self._unpublished = True
+            if self.watch:
+                self.watch.sightings.held_until = self._held_until
+            self._post.say(
+                f"on hold for {seconds_text(request.hold_s)}: no timeout runs"
+                if request.hold_s
+                else "no longer on hold"
+            )
+        elif request.command == pb.ControlRequest.RESTART:
+            self._restart_freely("an operator has asked for it", now)
+        elif request.command == pb.ControlRequest.STOP:
+            self._decide(
+                pb.Plan(state=Report.STOPPED, exit_status=128 + signal.SIGTERM, text="was stopped by an operator"),
+                final=True,
+            )
+            if watch:
+                self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM)), now)
 
     # Moves between states
 
     def _start_or_end(self, now: float) -> None:
-        nodes = list(self._nodes.values())
-        if self._ending:
-            self._end(self._ending, now)
-        elif len(nodes) == self.spec.nodes and all(node.ready for node in nodes) and now >= self._deadline:
+        if self._plan.state in ENDED:
+            self._end(now)
+            return
+        count = sum(node.available for node in self.roster.nodes.values())
+        if count < self.spec.min_nodes:
+            self._enough_since = None
+            if now - self._state_since >= self.spec.join_timeout_s:
+                text = f"failed: only {self._count_text()} came in {seconds_text(self.spec.join_timeout_s)}"
+                self._decide(pb.Plan(state=Report.FAILED, exit_status=1, text=text), final=True)
+                self._end(now)
+                return
+        elif self._enough_since is None:
+            self._enough_since = now
+        # After a fault, training sooner beats training wider.
+        last_call_s = self.spec.last_call_s if self.attempt is None and count < self.spec.max_nodes else 0.0
+        if self._enough_since is not None and now >= max(
+            self._deadline, self._not_before, self._enough_since + last_call_s
+        ):
             self._start(now)
+        elif now >= self._deadline and self._journal.is_news(text := self._waiting_text(), now, self._state_since):
+            self._post.say(text)
 
     def _start(self, now: float) -> None:
-        nodes = self._nodes
-        self._journal.note_restart(killed=len(self._killed))
-        self.attempt = 0 if self.attempt is None else self.attempt + 1
-        self.state, self._order, self._attempt_started_at, self._killed = Report.STARTING, None, now, set()
-        agents = [agent for agent, node in nodes.items() for _ in range(node.hello.workers)]
-        store = next(node.ready.store for node in nodes.values() if node.ready)
-        first_rank = 0
-        for node_rank, (agent, node) in enumerate(nodes.items()):
-            node.start = pb.Start(
-                node_rank=node_rank, nodes=len(nodes), first_rank=first_rank, world_size=len(agents), store=store
-            )
-            node.ready, node.fenced, first_rank = None, False, first_rank + node.hello.workers
-            self._actions.append(Send(agent, pb.SupervisorMessage(attempt=self.attempt, start=node.start)))
-        names = {rank: nodes[agent].hello.node for rank, agent in enumerate(agents)}
-        self.watch = Watch(dict(enumerate(agents)), names, self._limits())
+        before, chosen = self.roster.members, self.roster.choose()
+        self._journal.note_restart(self._restarts, killed=len(self._killed))
+        self._highest_attempt += 1
+        assert chosen[0].ready is not None
+        start = pb.Start(
+            id=f"{self._highest_attempt}@{now + self._journal.unix_offset:.6f}",
+            nodes=len(chosen),
+            world_size=len(chosen) * self.roster.workers,
+            store=chosen[0].ready.store,
+            restarts=self._restarts,
+        )
+        self.roster.seat(chosen, start)
+        self._adopted = False
+        self._begin_attempt(self._highest_attempt, now)
+        for node in chosen:
+            self._post.send([node], pb.SupervisorMessage(start=node.start))
+        if text := change_of_members(self._highest_attempt, before, chosen):
+            self._post.say(text)
+        newly_spare = [node for node in self.roster.spares if not before or node in before]
+        self._post.say(_SPARE, newly_spare)
+
+    def _begin_attempt(self, attempt: int, now: float) -> None:
+        self.attempt = self._post.attempt = attempt
+        self._attempt_since, self._enough_since = now, None
+        self._order, self._plan, self._plan_is_final, self._killed = None, pb.Plan(), False, set()
+        sightings = Sightings([node.name for node in self.roster.members], self.roster.workers)
+        sightings.held_until = self._held_until
+        # Look ids go on from the clock, so that no answer to an earlier supervisor passes for one to us.
+        self.watch = Watch(sightings, self._limits(), first_look_id=int((now + self._journal.unix_offset) * 1000) + 1)
+        self._enter(Report.STARTING, now)
 
     def _supervise(self, watch: Watch, now: float) -> None:
-        step = watch.step(now)
-        if watch.changed:
-            watch.changed, self._unpublished = False, True
-            if all(seen.pid for seen in watch.seen.values()):
-                self.state = Report.RUNNING
-            step.notices += self._journal.remarks(self.attempt or 0, watch, now)
-        if step.look:
-            self._broadcast(pb.SupervisorMessage(look=step.look))
+        step, ranks = watch.step(now), watch.sightings
+        if ranks.changed and now >= self._next_sweep_at:
+            self._sweep(ranks, now)
+        if step.round:
+            looked_at = (self.roster.members[place] for place in step.round.places)
+            self._post.send(looked_at, pb.SupervisorMessage(look=step.round.request))
         for text in step.notices:
-            self._say(text)
+            self._post.say(text)
         if step.straggler:
-            self._record(step.straggler, Incident.NONE, watch, now)
+            self._record(step.straggler, Incident.NONE, watch.snapshot(now), now)
         if step.verdict:
             self._act(step.verdict, watch, now)
-        elif not watch.running and not watch.has_failed:
-            for text in self._journal.closing_remarks(watch):
-                self._say(text)
-            self._ending = self._success()
-            self._stop_attempt(pb.SupervisorMessage(teardown=pb.Teardown()), now, _TEARDOWN_S)
+        elif not ranks.running and not ranks.failed:
+            for text in self._journal.closing_remarks(ranks):
+                self._post.say(text)
+            self._decide(self._success(), final=True)
+            self._order_all(pb.SupervisorMessage(teardown=pb.Teardown()), now)
+        elif newcomers := self._newcomers(ranks, now):
+            self._restart_freely(f"{count_text(newcomers, 'node')} more can join", now)
+
+    def _sweep(self, ranks: Sightings, now: float) -> None:
+        """Takes every rank, so a large job does it less often."""
+        ranks.changed, self._unpublished, self._next_sweep_at = False, True, now + len(ranks.seen) / 40_000
+        if self.state == Report.STARTING and all(seen.pid for seen in ranks.seen.values()):
+            self._enter(Report.RUNNING, now)
+        for text in self._journal.remarks(self.attempt or 0, ranks, now):
+            self._post.say(text)
+
+    def _newcomers(self, ranks: Sightings, now: float) -> int:
+        """How many spares a job that is below its largest size should be restarted for."""
+        room, roster = self.spec.max_nodes - len(self.roster.members), self.roster
+        if not room or len(roster.nodes) <= len(roster.members) or now < self._held_until:
+            return 0
+        sound = [node for node in roster.spares if node.strikes < STRIKES_TO_SWAP]
+        if not sound or (len(sound) < room and now - sound[-1].arrived_at < _TOGETHER_S):
+            return 0
+        return 0 if ranks.failed or ranks.lost_at or ranks.is_finishing else min(len(sound), room)
+
+    def _restart_freely(self, reason: str, now: float) -> None:
+        self._post.say(f"restarting, since {reason}. This uses none of --max-restarts.")
+        self._short_attempts = 0
+        self._decide(pb.Plan(), final=False)
+        self._order_all(pb.SupervisorMessage(fence=pb.Fence()), now)
 
     def _act(self, verdict: Verdict, watch: Watch, now: float) -> None:
-        if verdict.scripts_returned:
-            action, self._ending = Incident.NONE, self._success()
-        elif verdict.in_teardown or not self._limits().restart_left:
-            action, self._ending = Incident.FAIL, _Ending(Report.FAILED, 1, "failed")
-        else:
-            action = Incident.RESTART
-        self._record(verdict, action, watch, now)
-        site = watch.snapshot(now).ranks[verdict.ranks[0]].site if verdict.kind == Incident.HANG else None
-        self._last_hang = (site.file, site.line) if site else None
-        self._short_attempts = self._short_attempts + 1 if now - self._attempt_started_at < _SHORT_ATTEMPT_S else 0
-        self._stop_attempt(pb.SupervisorMessage(fence=pb.Fence()), now, self.spec.shutdown_timeout_s + _FENCE_S)
+        self._judge(verdict, watch, now)
+        ranks = watch.sightings
+        places = {rank // ranks.workers for rank in verdict.ranks}
+        if verdict.hardware_like and len(places) == 1:
+            self.roster.members[min(places)].strikes += 1
+        if verdict.kind == Incident.NODE:
+            for place in places & ranks.lost_at.keys():
+                self._write_off(self.roster.members[place])
+        self._order_all(pb.SupervisorMessage(fence=pb.Fence()), now)
 
-    def _stop_attempt(self, order: pb.SupervisorMessage, now: float, timeout_s: float) -> None:
-        if self._is_live() and self.watch:
-            raised = {rank for rank, look in self.watch.looks.items() if look.HasField("error") or look.ending.status}
-            self._killed = self.watch.running - raised
-        self.state, self._order, self._deadline = Report.STOPPING, order, now + timeout_s
-        self._broadcast(order)
+    def _judge(self, verdict: Verdict, watch: Watch, now: float) -> None:
+        if verdict.scripts_returned:
+            action, plan = Incident.NONE, self._success()
+        elif verdict.in_teardown or self._restarts >= self.spec.max_restarts:
+            action, plan = Incident.FAIL, pb.Plan(state=Report.FAILED, exit_status=1, text="failed")
+        else:
+            action, plan, self._restarts = Incident.RESTART, pb.Plan(), self._restarts + 1
+        self._decide(plan, final=action != Incident.RESTART)
+        snapshot = watch.snapshot(now)
+        self._record(verdict, action, snapshot, now)
+        site = snapshot.ranks[verdict.ranks[0]].site if verdict.kind == Incident.HANG else None
+        self._last_hang = (site.file, site.line) if site else None
+        self._short_attempts = self._short_attempts + 1 if now - self._attempt_since < _SHORT_ATTEMPT_S else 0
+
+    def _decide(self, plan: pb.Plan, *, final: bool) -> None:
+        plan.restarts = self._restarts
+        self._plan, self._plan_is_final = plan, final
+
+    def _order_all(self, order: pb.SupervisorMessage, now: float) -> None:
+        if watch := self._live_watch():
+            self._killed = watch.sightings.running - watch.sightings.raised
+            self._enter(Report.STOPPING, now)
+        saving_s = 0.0 if order.HasField("teardown") else self.spec.shutdown_timeout_s
+        self._order, self._deadline = order, now + saving_s + (_FENCE_S if order.HasField("fence") else _TEARDOWN_S)
+        order.plan.CopyFrom(self._plan)
+        self._post.send((node for node in self.roster.members if node.start), order)
 
     def _advance_teardown(self, now: float) -> None:
-        nodes = self._nodes.values()
-        if self._order and self._order.HasField("fence"):
-            # An abort hands a wrong tensor to every rank that is not fenced, on any node.
-            safe = all(node.fenced or node.ready for node in nodes)
-            if safe or now >= self._deadline:
-                teardown = pb.Teardown(abort=safe, restart=self._ending is None)
-                self._stop_attempt(pb.SupervisorMessage(teardown=teardown), now, _TEARDOWN_S)
-        elif all(node.ready for node in nodes):
-            self._journal.note_teardown(aborted=sum(node.ready.aborted for node in nodes if node.ready))
-            backoff_s = 0.0 if self._ending else self._backoff_s()
-            self.state, self._deadline = Report.WAITING, now + backoff_s
-            if backoff_s:
-                self._say(f"attempts keep failing within a minute, so the next starts in {seconds_text(backoff_s)}")
-        elif now >= self._deadline:
-            late = ", ".join(plain(node.hello.node) for node in nodes if not node.ready)
-            ending = _Ending(Report.FAILED, 1, f"failed: {late} did not confirm that its workers have ended")
-            self._journal.note_no_restart(f"the job {ending.text}")
-            self._end(ending, now)
+        assert self._order is not None and self.watch is not None
+        for place, lost_at in self.watch.sightings.lost_at.items():
+            if now - lost_at >= self.spec.node_timeout_s:
+                self._write_off(self.roster.members[place])
+        members = self.roster.members
+        if self._order.HasField("fence"):
+            if now >= self._deadline or all(node.fenced or node.ready or not node.start for node in members):
+                # An abort hands a wrong tensor to every rank that is not fenced, on any node.
+                safe = all(node.fenced or node.ready for node in members)
+                self._order_all(pb.SupervisorMessage(teardown=pb.Teardown(abort=safe)), now)
+        elif now >= self._deadline or all(node.ready or not node.start for node in members):
+            self._finish_teardown(self.watch, now)
 
-    def _end(self, ending: _Ending, now: float) -> None:
-        self.state, self._ending = ending.state, ending
-        self._say(f"job {plain(self.spec.name)} {ending.text}")
+    def _finish_teardown(self, watch: Watch, now: float) -> None:
+        members = [node for node in self.roster.members if node.start]
+        if late := [plain(node.name) for node in members if not node.ready]:
+            text = f"failed: {', '.join(late[:3])} did not confirm that its workers have ended"
+            self._decide(pb.Plan(state=Report.FAILED, exit_status=1, text=text), final=True)
+        leavers = [node for node in members if node.leaving]
+        signalled = any(node.leaving and node.leaving.signal for node in leavers)
+        if signalled and len(leavers) < len(members) and now < self._state_since + _TOGETHER_S:
+            return
+        for node in leavers:
+            if node.leaving and node.leaving.unfit:
+                self._record(self._parting_verdict([node]), Incident.NONE, watch.snapshot(now), now)
+        if leavers and not self._plan_is_final:
+            self._part_with(leavers, watch, now)
+        self._journal.note_teardown(aborted=sum(node.ready.aborted for node in members if node.ready))
+        for node in members:
+            if node.lost_at is not None:
+                self.roster.remove(node)
+        backoff_s = 0.0 if self._plan.state in ENDED else self._backoff_s()
+        self._enter(Report.WAITING, now)
+        self._deadline = now + backoff_s
+        if backoff_s:
+            self._post.say(f"attempts keep failing within a minute, so the next starts in {seconds_text(backoff_s)}")
+
+    def _part_with(self, leavers: list[Node], watch: Watch, now: float) -> None:
+        """Go on without these nodes if the job can. A scheduler replaces an unfit node, so that is worth a wait."""
+        staying = sum(node.leaving is None for node in self.roster.connected)
+        replaceable = staying > 0 and all(node.leaving and node.leaving.unfit for node in leavers)
+        stopped = self._plan.state == Report.STOPPED
+        if (
+            any(node.hosts_supervisor for node in leavers)
+            or (stopped and len(leavers) == len(self.roster.members))
+            or not (staying >= self.spec.min_nodes or replaceable)
+            or (stopped and self._restarts >= self.spec.max_restarts)
+        ):
+            self._decide(_parting_plan(leavers[0]), final=True)
+            return
+        if stopped:
+            self._judge(self._parting_verdict(leavers), watch, now)
+        for node in leavers:
+            self._post.dismiss(node, 1)
+
+    def _parting_verdict(self, nodes: list[Node]) -> Verdict:
+        assert self.watch is not None and nodes[0].leaving is not None
+        ranks = [rank for node in nodes if node.start for rank in self.watch.sightings.ranks_of(node.start.node_rank)]
+        leaving = nodes[0].leaving
+        why = f"was sent {signal_text(leaving.signal)}" if leaving.signal else f"cannot go on: {plain(leaving.reason)}"
+        return Verdict(Incident.NODE, sorted(ranks), f"{plain(nodes[0].name)} {why}")
+
+    def _write_off(self, node: Node) -> None:
+        """If it returns, it is a stranger with an old attempt to end."""
+        node.start = None
+        self.roster.remove(node)
+
+    def _end(self, now: float) -> None:
+        self._enter(self._plan.state, now)
+        self._journal.note_no_restart(f"the job {self._plan.text}")
+        self._post.say(f"job {plain(self.spec.name)} {self._plan.text}")
         self._publish(now)  # Before End, since a launcher exits on that.
-        self._order = pb.SupervisorMessage(end=pb.End(exit_status=ending.exit_status))
-        self._broadcast(self._order)
+        for node in self.roster.connected:
+            self._post.dismiss(node, self._plan.exit_status)
 
-    def _success(self) -> _Ending:
-        return _Ending(
-            Report.SUCCEEDED,
-            0,
-            f"succeeded after {count_text(self.attempt, 'restart')}" if self.attempt else "succeeded",
-        )
+    def _enter(self, state: Report.State.ValueType, now: float) -> None:
+        self.state, self._state_since = state, now
+
+    def _success(self) -> pb.Plan:
+        after = f" after {count_text(self._restarts, 'restart')}" if self._restarts else ""
+        return pb.Plan(state=Report.SUCCEEDED, text=f"succeeded{after}")
 
     def _backoff_s(self) -> float:
         doublings = min(self._short_attempts - 3, 30)
@@ -289,27 +511,29 @@ class Job:
             hang_timeout_s=spec.hang_timeout_s if spec.HasField("hang_timeout_s") else None,
             busy_timeout_s=spec.busy_timeout_s if spec.HasField("busy_timeout_s") else None,
             stall_timeout_s=spec.stall_timeout_s if spec.HasField("stall_timeout_s") else None,
-            restart_left=(self.attempt or 0) < spec.max_restarts,
+            node_timeout_s=spec.node_timeout_s,
+            restart_left=self._restarts < spec.max_restarts,
             last_hang=self._last_hang,
         )
 
-    # Actions
+    def _count_text(self) -> str:
+        count, spec = sum(node.available for node in self.roster.nodes.values()), self.spec
+        return f"{count} of {spec.min_nodes if count < spec.min_nodes else spec.max_nodes} nodes"
 
-    def _record(self, verdict: Verdict, action: Incident.Action.ValueType, watch: Watch, now: float) -> None:
-        notice = self._journal.open(
-            self.attempt or 0, verdict, action, watch.snapshot(now), now, now + self._unix_offset
-        )
-        self._broadcast(pb.SupervisorMessage(notice=notice))
+    def _waiting_text(self) -> str:
+        return f"waiting to start: {self._count_text()} have come"
 
-    def _say(self, text: str) -> None:
-        self._broadcast(pb.SupervisorMessage(notice=pb.Notice(text=text)))
-
-    def _broadcast(self, message: pb.SupervisorMessage) -> None:
-        message.attempt = self.attempt or 0
-        self._actions += [Send(agent, message) for agent in self._nodes]
+    def _record(self, verdict: Verdict, action: Incident.Action.ValueType, snapshot: Snapshot, now: float) -> None:
+        self._post.announce(self._journal.open(verdict, action, snapshot, self.attempt or 0, self._restarts, now))
 
     def _publish(self, now: float) -> None:
-        self._unpublished, self._next_publish_at = False, now + _PUBLISH_EVERY_S
-        message = pb.SupervisorMessage(attempt=self.attempt or 0, report=self.report(now))
-        self._actions.append(Save(message.report))
-        self._actions += [Send(agent, message) for agent, node in self._nodes.items() if node.hello.wants_report]
+        self._unpublished = False
+        self._post.publish(self.report(now), now)
+
+
+def _parting_plan(node: Node) -> pb.Plan:
+    leaving = node.leaving or pb.Leaving()
+    if leaving.signal:
+        text = f"was stopped by {signal_text(leaving.signal)}"
+        return pb.Plan(state=Report.STOPPED, exit_status=128 + leaving.signal, text=text)
+    return pb.Plan(state=Report.FAILED, exit_status=1, text=f"failed: {plain(node.name)}: {plain(leaving.reason)}")

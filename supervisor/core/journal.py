@@ -1,112 +1,152 @@
-"""A job's incidents, and the few lines that the log says about them."""
+"""A job's incidents, and the few lines that the log says about them and about its nodes."""
 
 from __future__ import annotations
 
 import shlex
 
 from nccl_supervisor.proto.text import count_text, incident_text, plain, ranks_text, seconds_text
-from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Notice
 from nccl_supervisor.supervisor.core import reporting
+from nccl_supervisor.supervisor.core.roster import STRIKES_TO_SWAP, Node
+from nccl_supervisor.supervisor.core.sightings import Sightings
 from nccl_supervisor.supervisor.core.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.verdict import Verdict
-from nccl_supervisor.supervisor.core.watch import Watch
+
+_NEWS_EVERY_S = 2.0
+_BLOCKING_WAIT = (
+    "blocking wait is set and takes precedence over async error handling: PyTorch runs no watchdog. "
+    "Hangs are still named."
+)
 
 
 class Journal:
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, spec: JobSpec, now: float, unix_time: float) -> None:
         self.incidents: list[Incident] = []
+        self.count = 0  # Of those that this supervisor has opened.
+        self.started_at = unix_time
+        self.unix_offset = unix_time - now
         self._spec = spec
+        self._acted_on: Incident | None = None  # Until its teardown is over.
         self._recovering: tuple[Incident, float] | None = None  # Until the job trains again, with its time.
-        self._said: set[str] = set()
+        self._told_of_blocking_wait = False
+        self._last_news = ("", now)
+
+    def inherit(self, report: Report) -> None:
+        """Take over the incidents that an earlier supervisor recorded, with as much of their evidence as is left."""
+        if report.id != self._spec.id:
+            return
+        self.started_at = min(self.started_at, report.started_at)
+        known = {incident.at: incident for incident in self.incidents}
+        for incident in report.incidents:
+            own = known.setdefault(incident.at, incident)
+            if not own.evidence.ranks and incident.evidence.ranks:
+                own.evidence.CopyFrom(incident.evidence)
+        self.incidents = sorted(known.values(), key=lambda incident: (incident.attempt, incident.at))
+        reporting.make_room(self.incidents)
 
     def open(
         self,
-        attempt: int,
         verdict: Verdict,
         action: Incident.Action.ValueType,
         snapshot: Snapshot,
+        attempt: int,
+        restarts: int,
         now: float,
-        at: float,
     ) -> Notice:
+        unheard = [view for view in snapshot.alive if view.look is None and view.seen.heartbeat.seems_waiting]
+        more = sum(not (view.lost or view.seen.silent) for view in unheard)
         incident = Incident(
             attempt=attempt,
             kind=verdict.kind,
             ranks=verdict.ranks,
             action=action,
             summary=verdict.summary,
-            details=verdict.details,
+            details=[*verdict.details, *([f"{more} more wait too, and were not asked where"] if more else [])],
             hint=verdict.hint,
             evidence=reporting.evidence(snapshot, verdict.ranks),
-            outcome=self._plan(attempt, verdict, action),
-            at=at,
+            outcome=self._plan_text(verdict, action, restarts),
+            at=now + self.unix_offset,
         )
         self.incidents.append(incident)
+        self.count += 1
         reporting.make_room(self.incidents)
-        if verdict.kind != Incident.STRAGGLER:
-            self._recovering = (incident, now) if action == Incident.RESTART else None
-        notice = Notice(
-            text=f"{incident_text(incident)}\n  more: supervisor incidents {plain(shlex.quote(self._spec.name))}"
-        )
+        if action != Incident.NONE or verdict.in_teardown:
+            self._acted_on, self._recovering = incident, (incident, now) if action == Incident.RESTART else None
+        more_at = f"more: supervisor incidents {plain(shlex.quote(self._spec.name))}"
+        notice = Notice(text=f"{incident_text(incident)}\n  {more_at}")
         culprit = snapshot.ranks[verdict.ranks[0]] if verdict.ranks else None
-        if culprit and culprit.look and culprit.look.HasField("error"):
+        if culprit and culprit.look and culprit.look.HasField("error") and self._acted_on is incident:
             notice.traceback, notice.traceback_rank = culprit.look.error.traceback, culprit.rank
         return notice
 
     def note_teardown(self, *, aborted: int) -> None:
-        if aborted and self.incidents:
-            self.incidents[-1].aborted = aborted
+        if self._acted_on:
+            self._acted_on.aborted, self._acted_on = aborted, None
 
-    def note_restart(self, *, killed: int) -> None:
-        if self._recovering:
-            incident = self._recovering[0]
-            aborted = incident.aborted
-            ended = f"aborted {count_text(aborted, 'rank')}" if aborted else f"killed {count_text(killed, 'rank')}"
-            restarted = f"restarted ({incident.attempt + 1} of {self._spec.max_restarts})"
-            incident.outcome = f"{ended} and {restarted}" if aborted or killed else restarted
+    def note_restart(self, restarts: int, *, killed: int) -> None:
+        if self._recovering and (incident := self._recovering[0]).outcome.startswith("restarting"):
+            how, count = ("aborted", incident.aborted) if incident.aborted else ("killed", killed)
+            ended = f"{how} {count_text(count, 'rank')} and " if count else ""
+            incident.outcome = f"{ended}restarted ({restarts} of {self._spec.max_restarts})"
 
     def note_no_restart(self, reason: str) -> None:
-        if self._recovering:
-            incident, self._recovering = self._recovering[0], None
-            if incident.outcome.startswith("restarting"):
-                incident.action, incident.outcome = Incident.FAIL, f"not restarted: {reason}"
+        if self._recovering and (incident := self._recovering[0]).outcome.startswith("restarting"):
+            incident.action, incident.outcome = Incident.FAIL, f"not restarted: {reason}"
 
-    def remarks(self, attempt: int, watch: Watch, now: float) -> list[str]:
+    def remarks(self, attempt: int, ranks: Sightings, now: float) -> list[str]:
         """What has become worth one line, now that the ranks have changed."""
         lines = []
-        beats = [seen.heartbeat for seen in watch.seen.values()]
-        if self._recovering and all(beat.collectives for beat in beats):
+        if self._recovering and all(seen.heartbeat.collectives for seen in ranks.seen.values()):
             (incident, since), self._recovering = self._recovering, None
             incident.recovery_s = now - since
             incident.outcome += f"; training again after {seconds_text(now - since)}"
             lines.append(f"attempt {attempt}: {incident.outcome}")
-        if any(beat.error_handling == "blocking wait" for beat in beats):
-            lines += self._once(
-                "blocking wait",
-                "blocking wait is set and takes precedence over async error handling: PyTorch runs no watchdog. "
-                "Hangs are still named.",
-            )
+        modes = (seen.heartbeat.error_handling for seen in ranks.seen.values())
+        if not self._told_of_blocking_wait and "blocking wait" in modes:
+            self._told_of_blocking_wait = True
+            lines.append(_BLOCKING_WAIT)
         return lines
 
-    def closing_remarks(self, watch: Watch) -> list[str]:
-        careless = [rank for rank, look in watch.looks.items() if look.ending.left_groups_open]
+    def closing_remarks(self, ranks: Sightings) -> list[str]:
+        careless = [rank for rank, look in ranks.looks.items() if look.ending.left_groups_open]
         if not careless:
             return []
         cure = "Call it last, or use `with nccl_supervisor.process_group():`, so that pending collectives are flushed."
         return [f"{ranks_text(careless)} ended without destroy_process_group. {cure}"]
 
-    def _once(self, key: str, line: str) -> list[str]:
-        said, self._said = key in self._said, self._said | {key}
-        return [] if said else [line]
+    def is_news(self, text: str, now: float, since: float) -> bool:
+        """A count that keeps changing is told every few seconds, and a short wait not at all."""
+        last_text, last_at = self._last_news
+        if (text == last_text and last_at >= since) or now < max(last_at, since) + _NEWS_EVERY_S:
+            return False
+        self._last_news = text, now
+        return True
 
-    def _plan(self, attempt: int, verdict: Verdict, action: Incident.Action.ValueType) -> str:
+    def _plan_text(self, verdict: Verdict, action: Incident.Action.ValueType, restarts: int) -> str:
         if action == Incident.RESTART:
-            return f"restarting ({attempt + 1} of {self._spec.max_restarts})"
-        if verdict.kind == Incident.STRAGGLER:
-            return "training goes on"
+            return f"restarting ({restarts} of {self._spec.max_restarts})"
         if verdict.in_teardown:
-            returned = "every script had returned" if verdict.scripts_returned else "not every script had returned"
-            return f"ended the job without a restart; {returned}"
+            returned = "every script had" if verdict.scripts_returned else "not every script is known to have"
+            return f"ended the job without a restart; {returned} returned"
+        if action == Incident.NONE:
+            return "training goes on" if verdict.kind == Incident.STRAGGLER else "it takes no part in the next attempt"
         if self._spec.max_restarts:
             return f"no restart is left (--max-restarts={self._spec.max_restarts})"
         return "not restarted: --max-restarts is 0. Raise it if the script resumes from a checkpoint."
+
+
+def change_of_members(attempt: int, before: list[Node], after: list[Node]) -> str:
+    old, new = set(before), set(after)
+    if not before or old == new:
+        return ""
+    came, went = [node for node in after if node not in old], [node for node in before if node not in new]
+    text = f"attempt {attempt} runs on {count_text(len(after), 'node')}"
+    text += f", now with {_names(came)}" if came else ""
+    text += f", without {_names(went)}" if went else ""
+    swapped = [node for node in went if node.strikes >= STRIKES_TO_SWAP and node.available]
+    return text + (f", which was blamed for {swapped[0].strikes} hardware-like faults" if swapped == went != [] else "")
+
+
+def _names(nodes: list[Node]) -> str:
+    return plain(", ".join(node.name for node in nodes[:3])) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")

@@ -5,30 +5,29 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from nccl_supervisor.proto.timeouts import default_busy_timeout_s
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Frame, Look
 from nccl_supervisor.supervisor.core.snapshot import RankView
 
 DEFAULT_HANG_TIMEOUT_S = 60.0
-_NCCL_DEFAULT_TIMEOUT_S = 600.0
 _LONG_GROUP_TIMEOUT_S = 1800.0
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The timeouts are None unless the user gave them."""
+    """The first three are None unless the user gave them."""
 
     hang_timeout_s: float | None = None
     busy_timeout_s: float | None = None
     stall_timeout_s: float | None = None
+    node_timeout_s: float = 30.0
     restart_left: bool = True
     last_hang: tuple[str, int] | None = None  # The file and line at which the last attempt hung.
 
     def busy_s(self, group_timeout_s: float) -> float:
         if self.busy_timeout_s is not None:
             return self.busy_timeout_s
-        own_s = group_timeout_s or _NCCL_DEFAULT_TIMEOUT_S
-        # Just under PyTorch's own, so that we speak first.
-        return max(own_s - min(10.0, own_s / 10), self.hang_timeout_s or 0.0)
+        return max(default_busy_timeout_s(group_timeout_s), self.hang_timeout_s or 0.0)
 
     def idle_s(self, group_timeout_s: float, site: Frame | None) -> float:
         if self.hang_timeout_s is not None:
@@ -42,7 +41,7 @@ class Limits:
 
 def idle_for_s(view: RankView) -> float:
     """How long the rank has shown no sign of work. 0 if it is working, or if we cannot tell."""
-    if not view.seen.HasField("activity") or has_gpu_work(view):
+    if not view.seen.HasField("activity") or has_gpu_work(view) or view.lost:
         return 0.0
     if view.look and view.look.doing in (Look.SAVING, Look.NETWORK_CALL):
         return 0.0

@@ -1,4 +1,4 @@
-"""Turns what a watch knows into the parts of a report."""
+"""Turns what is known of the ranks into the parts of a report."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look, RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Evidence, Incident, RankStatus
 from nccl_supervisor.supervisor.core.diagnosis import Diagnosis
+from nccl_supervisor.supervisor.core.sightings import Sightings
 from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
-from nccl_supervisor.supervisor.core.watch import Watch
 
 MAX_INCIDENTS = 1000
 MAX_EVIDENCE_RANKS = 16
@@ -19,19 +19,25 @@ _MAX_WAITS_FOR = 16
 _PHASES = {Heartbeat.STARTING: RankStatus.STARTING, Heartbeat.ENDED: RankStatus.ENDING}
 
 
-def rank_statuses(watch: Watch, diagnosis: Diagnosis | None, killed: set[int]) -> list[RankStatus]:
+def rank_statuses(ranks: Sightings, diagnosis: Diagnosis | None, killed: set[int]) -> list[RankStatus]:
     statuses = []
-    for rank, seen in watch.seen.items():
-        look = watch.looks.get(rank)
-        view = diagnosis.snapshot.ranks[rank] if diagnosis and rank in watch.running else None
+    for rank, seen in ranks.seen.items():
+        look = ranks.looks.get(rank)
+        view = diagnosis.snapshot.ranks[rank] if diagnosis and rank in ranks.running else None
         waits = diagnosis.waits.of.get(rank, []) if diagnosis and view else []
         awaited = itertools.chain.from_iterable(wait.awaited for wait in waits)
+        # A large job is looked at in a sample. Of the other ranks the heartbeat is all that we have.
+        waiting = bool(waits) or (
+            view is not None and view.look is None and seen.heartbeat.seems_waiting and not seen.silent
+        )
         statuses.append(
             RankStatus(
                 rank=rank,
-                node=watch.node_names[rank],
+                node=ranks.node_of(rank),
                 pid=seen.pid,
-                state=_state(seen, view, waiting=bool(waits), killed=rank in killed),
+                state=RankStatus.UNREACHABLE
+                if ranks.is_lost(rank)
+                else _state(seen, view, waiting=waiting, killed=rank in killed),
                 last_collective=look.collectives[-1] if look and look.collectives else None,
                 collectives_per_s=round(seen.collectives_per_s, 2),
                 waits_for=sorted(set(itertools.islice(awaited, _MAX_WAITS_FOR))),

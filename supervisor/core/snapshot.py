@@ -32,6 +32,11 @@ class RankView:
     look: Look | None = None  # From the latest round of looks, or last words. Never an older one.
     ended_at: float | None = None  # When the script or the process ended, on the supervisor's clock.
     timed_s: float = math.inf  # Time since it was last paused, in a debugger or suspended: no age counts for more.
+    lost_s: float | None = None  # Time since its node's stream ended. `seen` is as old as that.
+
+    @property
+    def lost(self) -> bool:
+        return self.lost_s is not None
 
     @property
     def exited(self) -> bool:

@@ -6,10 +6,11 @@ so one long pause, such as a checkpoint, is one slice and cannot make a straggle
 
 from __future__ import annotations
 
+import heapq
 import math
 import statistics
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.text import plain, seconds_text
@@ -42,7 +43,7 @@ class StragglerWatch:
         self._totals: deque[_Totals] = deque(maxlen=_WINDOWS[-1] + 1)
         self._reported: set[int] = set()
 
-    def add(self, heartbeats: list[Heartbeat], nodes: Mapping[int, str]) -> Verdict | None:
+    def add(self, heartbeats: list[Heartbeat], node_of: Callable[[int], str]) -> Verdict | None:
         """Takes every rank's latest heartbeat, in order."""
         if len(heartbeats) < 2 or not all(beat.phase == Heartbeat.TRAINING and beat.collectives for beat in heartbeats):
             self._totals.clear()
@@ -50,7 +51,7 @@ class StragglerWatch:
         if not self._close_slice(heartbeats):
             return None
         for slices in _WINDOWS:
-            if slices < len(self._totals) and (verdict := self._judge(slices, nodes)):
+            if slices < len(self._totals) and (verdict := self._judge(slices, node_of)):
                 return verdict
         return None
 
@@ -73,10 +74,10 @@ class StragglerWatch:
         self._totals.append(_Totals(shares, watched, waited, counts))
         return True
 
-    def _judge(self, slices: int, nodes: Mapping[int, str]) -> Verdict | None:
+    def _judge(self, slices: int, node_of: Callable[[int], str]) -> Verdict | None:
         first, last = self._totals[-1 - slices], self._totals[-1]
         shares = [total / slices for total in _minus(last.shares, first.shares)]
-        rank, runner_up = sorted(range(len(shares)), key=shares.__getitem__)[:2]
+        rank, runner_up = heapq.nsmallest(2, range(len(shares)), key=shares.__getitem__)
         noise = math.sqrt(0.5 / (slices * _POLLS_PER_SLICE))
         if shares[runner_up] - shares[rank] < max(_MIN_GAP, _SIGMAS * noise) or rank in self._reported:
             return None
@@ -88,7 +89,7 @@ class StragglerWatch:
         own_s = waits.pop(rank)
         usual_s = statistics.median(waits)
         cost = f"costs about {max(usual_s - own_s, 0) / span_s:.0%} of the job's time"
-        summary = f"rank {rank} on {plain(nodes[rank])} keeps the others waiting, step after step, and {cost}"
+        summary = f"rank {rank} on {plain(node_of(rank))} keeps the others waiting, step after step, and {cost}"
         shown = f"the others spent {usual_s / span_s:.0%} in collectives, and rank {rank} {own_s / span_s:.0%}"
         return Verdict(Incident.STRAGGLER, [rank], summary, [f"of the last {seconds_text(span_s)} {shown}"], _HINT)
 

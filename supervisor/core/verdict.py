@@ -16,6 +16,7 @@ class Verdict:
     details: Sequence[str] = ()
     hint: str = ""
     proved: bool = True  # False while words that are still to come could change it.
+    hardware_like: bool = False  # Another machine might not have had this fault.
     in_teardown: bool = False  # Training was over, so there is nothing to start again.
     scripts_returned: bool = False  # And every script had ended well.
 

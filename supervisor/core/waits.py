@@ -142,7 +142,7 @@ class Waits:
             if view.placed:
                 if not _has_arrived(view, wait, first):
                     awaited.add(rank)
-            elif view.exited or view.seen.silent:
+            elif view.exited or view.seen.silent or view.lost:
                 awaited.add(rank)
             else:
                 wait.unsure = True
@@ -168,7 +168,7 @@ class Waits:
         vague = [wait for wait in self.all if not wait.exact]
         for wait in vague:
             free = (self._snapshot.ranks[rank] for rank in (wait.members & self._everyone) - waiting)
-            known = [(view.rank, view.placed or view.seen.silent) for view in free if not view.exited]
+            known = [(view.rank, view.placed or view.seen.silent or view.lost) for view in free if not view.exited]
             wait.awaited = frozenset(rank for rank, _ in known)
             wait.unsure = not all(answered for _, answered in known)
         exchanging = [wait for wait in vague if not wait.awaited and _is_exchange(wait)]

@@ -14,6 +14,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Report
 
 SCHEMA_VERSION = 1
 MAX_JOBS = 100
+FILE_NAME = "history.db"
 
 # A report is kept as its protobuf bytes, so a field added later needs no migration.
 _SCHEMA = """
@@ -33,9 +34,9 @@ class HistoryError(Exception):
 
 def default_path() -> Path:
     if folder := os.environ.get("NCCL_SUPERVISOR_STATE_DIR"):
-        return Path(folder).absolute() / "history.db"
+        return Path(folder).absolute() / FILE_NAME
     state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state_home).absolute() / "nccl-supervisor" / "history.db"
+    return Path(state_home).absolute() / "nccl-supervisor" / FILE_NAME
 
 
 class History:

@@ -8,12 +8,13 @@ import traceback
 from collections.abc import Callable
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.proto.v1.supervisor_pb2 import Inspection, JobSpec, SupervisorMessage
+from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, Inspection, SupervisorMessage
 from nccl_supervisor.supervisor.core import reporting
-from nccl_supervisor.supervisor.core.events import Event, LookWanted, Save, Tick
-from nccl_supervisor.supervisor.core.job import ENDED, Job, RefusedError
+from nccl_supervisor.supervisor.core.events import Event, LookWanted, Lost, RefusedError, Save, Tick
+from nccl_supervisor.supervisor.core.job import ENDED, Job
 
 _MAX_QUEUED = 256
+_MAX_INSPECTED = 256
 _LOOK_S = 2.5
 _RETRY_S = 0.5
 
@@ -41,16 +42,38 @@ class Outbox:
 
 
 class JobHost:
-    def __init__(self, spec: JobSpec, save: Callable[[Report], None], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, hello: Hello, past: Report | None, save: Callable[[Report], None], warn: Callable[[str], None]
+    ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._job = Job(spec, self._loop.time(), time.time())
+        self._job = Job(hello.job, hello.workers, self._loop.time(), time.time(), past)
         self._save = save
         self._warn = warn
         self._timer: asyncio.TimerHandle | None = None
         self._looked = asyncio.Event()
         self._has_warned = False
-        self.spec = spec
+        self.spec = hello.job
         self.outboxes: dict[str, Outbox] = {}
+        self.deserted_at = self._loop.time()  # When its last stream ended.
+
+    @property
+    def ended(self) -> bool:
+        return self._job.state in ENDED
+
+    @property
+    def started(self) -> bool:
+        return self._job.attempt is not None
+
+    def attach(self, agent: str, outbox: Outbox) -> None:
+        if previous := self.outboxes.get(agent):
+            previous.close()
+        self.outboxes[agent] = outbox
+
+    def detach(self, agent: str, outbox: Outbox) -> None:
+        if self.outboxes.get(agent) is outbox:
+            del self.outboxes[agent]
+            self.deserted_at = self._loop.time()
+            self.handle(Lost(agent))
 
     def handle(self, event: Event) -> None:
         now = self._loop.time()
@@ -70,7 +93,7 @@ class JobHost:
                 self._warn(f"a bug in the supervisor; training goes on. Please report this:\n{traceback.format_exc()}")
         if not self._job.look_pending:
             self._looked.set()
-        if self._job.state not in ENDED and (self._timer is None or wake_at < self._timer.when()):
+        if not self.ended and (self._timer is None or wake_at < self._timer.when()):
             self.close()
             self._timer = self._loop.call_at(wake_at, self._tick)
 
@@ -81,8 +104,12 @@ class JobHost:
     async def inspect(self) -> Inspection:
         await self._look(deep=True)
         watch = self._job.watch
-        views = watch.snapshot(self._loop.time()).ranks.values() if watch else ()
-        return Inspection(job=self.spec.name, attempt=self._job.attempt or 0, ranks=map(reporting.observation, views))
+        views = list(watch.snapshot(self._loop.time()).ranks.values()) if watch else []
+        # A large job is looked at in a sample, and the answer must fit in a message.
+        views = sorted(sorted(views, key=lambda view: view.look is None)[:_MAX_INSPECTED], key=lambda view: view.rank)
+        return Inspection(
+            job=self.spec.name, id=self.spec.id, attempt=self._job.attempt or 0, ranks=map(reporting.observation, views)
+        )
 
     def close(self) -> None:
         if self._timer:

@@ -1,30 +1,33 @@
-"""The gRPC service. It knows streams and status codes; everything about a job is its host's."""
+"""The gRPC service. It knows callers, streams and status codes; everything about a job is its host's."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable
+import hmac
+import math
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
-from nccl_supervisor.proto.transport import SERVER_OPTIONS
+from nccl_supervisor.proto.transport import MAX_MESSAGE_BYTES
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
-from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorServicer, add_SupervisorServicer_to_server
-from nccl_supervisor.supervisor.core.events import Heard
-from nccl_supervisor.supervisor.core.job import RefusedError
-from nccl_supervisor.supervisor.server.host import JobHost, Outbox
+from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorServicer
+from nccl_supervisor.supervisor.core.events import Heard, Ordered, RefusedError
+from nccl_supervisor.supervisor.server.host import Outbox
+from nccl_supervisor.supervisor.server.jobs import Jobs
+
+_Refusal = tuple[grpc.StatusCode, str]
 
 
 class Service(SupervisorServicer):
-    def __init__(self, save: Callable[[Report], None], warn: Callable[[str], None]) -> None:
-        self._save = save
-        self._warn = warn
-        self._hosts: dict[str, JobHost] = {}
+    def __init__(self, jobs: Jobs, token: str) -> None:
+        self._jobs = jobs
+        self._credential = f"Bearer {token}".encode() if token else None
 
     async def Attach(self, request_iterator: Any, context: Any) -> AsyncIterator[pb.SupervisorMessage]:
+        await self._authenticate(context)
         outbox = Outbox()
         listening = asyncio.create_task(self._listen(request_iterator, outbox))
         listening.add_done_callback(lambda _: outbox.close())
@@ -32,58 +35,64 @@ class Service(SupervisorServicer):
             while message := await outbox.get():
                 yield message
             if listening.done() and (refusal := listening.result()):
-                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+                await context.abort(*refusal)
         finally:
             listening.cancel()
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
-        return pb.GetStatusResponse(jobs=await asyncio.gather(*(host.report() for host in self._named(request.job))))
+        await self._authenticate(context)
+        reports = list(await asyncio.gather(*(host.report() for host in self._jobs.named(request.job))))
+        if request.or_past and not reports and (past := await self._jobs.past(request.job)):
+            return pb.GetStatusResponse(jobs=[past], past=True)
+        response = pb.GetStatusResponse(jobs=reports)
+        if response.ByteSize() > MAX_MESSAGE_BYTES:  # Each job's evidence can still be had by its name.
+            for incident in (incident for report in response.jobs for incident in report.incidents):
+                incident.ClearField("evidence")
+        return response
 
     async def Inspect(self, request: pb.InspectRequest, context: Any) -> pb.InspectResponse:
-        return pb.InspectResponse(jobs=await asyncio.gather(*(host.inspect() for host in self._named(request.job))))
+        await self._authenticate(context)
+        return pb.InspectResponse(
+            jobs=await asyncio.gather(*(host.inspect() for host in self._jobs.named(request.job)))
+        )
 
-    def close(self) -> None:
-        for host in self._hosts.values():
-            host.close()
+    async def Control(self, request: pb.ControlRequest, context: Any) -> pb.ControlResponse:
+        await self._authenticate(context)
+        known = request.command in (request.RESTART, request.STOP, request.HOLD)
+        if not (request.job and known and 0 <= request.hold_s < math.inf):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "give a job, a command, and a finite time to hold")
+        hosts = self._jobs.named(request.job)
+        if not hosts:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "no such job is running")
+        try:
+            hosts[-1].handle(Ordered(request))
+        except RefusedError as refusal:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
+        return pb.ControlResponse()
 
-    def _named(self, job: str) -> list[JobHost]:
-        return [host for host in self._hosts.values() if job in ("", host.spec.name, host.spec.id)]
+    async def _authenticate(self, context: Any) -> None:
+        if context.peer().startswith("unix:"):  # The socket's folder lets in its owner alone.
+            return
+        given = next((value for key, value in context.invocation_metadata() if key == "authorization"), "")
+        if self._credential is None or not hmac.compare_digest(given.encode(errors="replace"), self._credential):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is wrong or missing")
 
-    async def _listen(self, messages: AsyncIterator[pb.AgentMessage], outbox: Outbox) -> str:
+    async def _listen(self, messages: AsyncIterator[pb.AgentMessage], outbox: Outbox) -> _Refusal | None:
         """Returns why the stream was refused, or nothing if it simply ended."""
         host, agent = None, ""
         try:
             async for message in messages:
+                if message.HasField("hello") != (host is None):
+                    raise RefusedError("a stream must open with a Hello, and hold no other")
                 if host is None:
-                    host, agent = self._host_for(message), message.hello.agent_id
-                    if previous := host.outboxes.get(agent):
-                        previous.close()
-                    host.outboxes[agent] = outbox
+                    host, agent = await self._jobs.host_for(message.hello), message.hello.agent_id
+                    host.attach(agent, outbox)
                 host.handle(Heard(agent, message))
         except RefusedError as refusal:
-            return str(refusal)
+            return grpc.StatusCode.FAILED_PRECONDITION, str(refusal)
+        except DecodeError:
+            return grpc.StatusCode.INVALID_ARGUMENT, "a message is not a valid AgentMessage"
         finally:
-            if host and host.outboxes.get(agent) is outbox:
-                del host.outboxes[agent]
-        return ""
-
-    def _host_for(self, first: pb.AgentMessage) -> JobHost:
-        hello = first.hello
-        if not (hello.agent_id and hello.job.id and hello.job.nodes and hello.workers):
-            raise RefusedError("a stream must open with a Hello that names its agent, its job and their sizes")
-        if hello.job.id not in self._hosts:
-            self._hosts[hello.job.id] = JobHost(hello.job, self._save, self._warn)
-        return self._hosts[hello.job.id]
-
-
-@contextlib.asynccontextmanager
-async def serving(address: str, save: Callable[[Report], None], warn: Callable[[str], None]) -> AsyncIterator[None]:
-    service, server = Service(save, warn), grpc.aio.server(options=SERVER_OPTIONS)
-    add_SupervisorServicer_to_server(service, server)
-    server.add_insecure_port(address)
-    await server.start()
-    try:
-        yield
-    finally:
-        await server.stop(grace=0.2)
-        service.close()
+            if host:
+                host.detach(agent, outbox)
+        return None

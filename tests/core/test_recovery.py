@@ -3,13 +3,10 @@
 import itertools
 import signal
 
-import pytest
-
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.core import reporting
 from nccl_supervisor.supervisor.core.events import Heard
-from nccl_supervisor.supervisor.core.job import RefusedError
 from support.cluster import Cluster, outcome
 from support.world import Die, Enter, work
 
@@ -22,12 +19,12 @@ def gaps(job):
 
 def test_all_nodes_fence_then_abort_then_restart_with_the_same_ranks():
     job = Cluster(CRASH, nodes=2)
-    job.agents["node-b"].ignores = {"fence"}
+    job["b"].ignores = {"fence"}
     job.run_to_incident(within_s=1)
-    assert job.run(5).agents["node-a"].orders == ["fence"]
+    assert job.run(5)["a"].orders == ["fence"]
 
-    job.agents["node-b"].ignores = set()
-    job.agents["node-b"].hello()
+    job["b"].ignores = set()
+    job["b"].connect()
     assert outcome(job.run_to_end()) == ("succeeded", 1, 0)
     assert job.incidents[0].aborted == 4
     assert [list(agent.ranks) for agent in job.agents.values()] == [[0, 1], [2, 3]]
@@ -36,15 +33,15 @@ def test_all_nodes_fence_then_abort_then_restart_with_the_same_ranks():
 
 def test_nothing_is_aborted_if_a_node_never_confirms_its_fence():
     job = Cluster(CRASH, nodes=2, max_restarts=0)
-    job.agents["node-b"].ignores = {"fence"}
+    job["b"].ignores = {"fence"}
 
     assert outcome(job.run_to_end()) == ("failed", 0, 1)
-    assert job.agents["node-a"].orders == ["fence", "teardown"]
+    assert job["a"].orders == ["fence", "teardown"]
 
 
 def test_no_attempt_starts_while_a_node_may_still_run_the_last():
     job = Cluster(CRASH, nodes=2)
-    job.agents["node-b"].ignores = {"teardown"}
+    job["b"].ignores = {"teardown"}
 
     assert outcome(job.run_to_end()) == ("failed", 0, 1)
     assert "node-b did not confirm" in job.log[-1]
@@ -82,17 +79,12 @@ def test_a_node_cannot_speak_for_anothers_rank():
     assert outcome(job.run_to_end()) == ("succeeded", 0, 0)
 
 
-def test_a_message_before_the_hello_is_refused():
-    with pytest.raises(RefusedError, match="must open with a Hello"):
-        Cluster().handle(Heard("stranger", pb.AgentMessage(fenced=pb.Fenced())))
-
-
 def test_a_stop_that_arrives_just_after_its_workers_died_of_it_is_no_fault():
     job = Cluster({"rest": [work(5), Die(-signal.SIGTERM)]}).run(5.5)
-    job.agents["node-a"].send(leaving=pb.Leaving(signal=signal.SIGTERM))
+    job["a"].leave(signal=signal.SIGTERM)
 
     assert (outcome(job.run_to_end()), job.incidents) == (("stopped", 0, 143), [])
-    assert job.agents["node-a"].orders == ["stop"]
+    assert job["a"].orders == ["stop"]
 
 
 def test_every_change_of_state_is_saved():

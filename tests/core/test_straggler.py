@@ -13,7 +13,7 @@ def reports(seconds, shares_at, moving_at=lambda second: True, ranks=4, seed=0):
             beat.watched_s += 1
             beat.in_collective_s += sum(rng.random() < share for _ in range(10)) / 10
             beat.collectives += 4 * moving_at(second)
-        if verdict := watch.add(beats, dict.fromkeys(range(ranks), "node-a")):
+        if verdict := watch.add(beats, lambda rank: "node-a"):
             found.append((second, verdict))
     return found
 

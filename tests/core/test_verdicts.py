@@ -118,12 +118,12 @@ def test_of_two_late_ranks_only_the_idle_one_is_blamed():
 
 def test_a_hang_that_ends_while_the_evidence_is_collected_is_dropped():
     job = Cluster({1: [STEP, Stay(), STEP], "rest": [STEP, STEP]}, hang_timeout_s=5)
-    agent, obey = job.agents["node-a"], job.agents["node-a"].obey
+    agent, obey = job["a"], job["a"].obey
 
     def wake_up_at_the_last_moment(message):
         if message.look.evidence:
-            job.worlds[0].workers[1].program[0] = Stay(0)
-            job.worlds[0].advance(job.now, set(range(4)))
+            job.world.workers[1].program[0] = Stay(0)
+            job.world.advance(job.now, set(range(4)))
         obey(message)
 
     agent.obey = wake_up_at_the_last_moment
@@ -142,7 +142,7 @@ def test_a_healthy_job_is_never_looked_at():
     job = Cluster({"rest": [STEP, work(0.5)] * 50})
     job.run_to_end()
 
-    assert job.agents["node-a"].look_id == 0
+    assert job["a"].look_id == 0
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
@@ -235,7 +235,7 @@ def test_a_collective_that_all_have_started_and_that_never_ends_blames_nobody(ba
 
 def test_a_waiters_own_timeout_is_still_a_hang_of_the_awaited_rank():
     job = Cluster(STUCK, backend="gloo").run(5)
-    job.worlds[0].workers[0].program[0] = Die(1, "Timed out waiting 5000ms", "TIMEOUT")
+    job.world.workers[0].program[0] = Die(1, "Timed out waiting 5000ms", "TIMEOUT")
 
     assert named(job.run_to_incident(within_s=1)) == ("hang", [1])
 

@@ -2,10 +2,11 @@
 
 import subprocess
 import sys
-import sysconfig
 import venv
 import zipfile
 from pathlib import Path
+
+import psutil
 
 from support.sandbox import REPOSITORY
 
@@ -42,7 +43,7 @@ def test_a_wheel_built_from_the_sdist_runs_a_job(sandbox):
     subprocess.run(install, check=True, capture_output=True)
     # Our dependencies come from the tests' own environment. A plain path leaves out its editable install.
     [site] = home.glob("lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "dependencies.pth").write_text(str(Path(psutil.__file__).parents[1]))
     job = sandbox.run("--max-restarts=1", sandbox.script(JOB), command=[home / "bin/supervisor"])
 
     assert {Path(line) for line in job.stdout.splitlines()} == {site / "nccl_supervisor/__init__.py"}

@@ -91,8 +91,8 @@ def test_every_flag_of_torchrun_is_known_with_its_default_and_variable():
             parameter = ours[option.replace("_", "-")]
             reads_variable = type(action).__name__ in ("env", "check_env")
             assert (f"PET_{action.dest.upper()}" in str(parameter.envvar)) == reads_variable, option
-            without_effect = parameter.help == "No effect."
-            if action.default not in (None, []) and not without_effect:
+            # We must know whether --node-rank was given. With the static backend its default is 0 all the same.
+            if action.default not in (None, []) and parameter.help != "No effect." and parameter.name != "node_rank":
                 assert parse()[parameter.name] == action.default, option
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -107,11 +108,19 @@ class Sandbox:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
         self.env["GLOO_SOCKET_IFNAME"] = "lo"
         self.env["NCCL_SUPERVISOR_RUNTIME_DIR"] = str(runtime_folder)
+        self.env["XDG_CONFIG_HOME"] = str(folder / "config")
         self.env["NCCL_SUPERVISOR_STATE_DIR"] = str(folder / "state")
 
     def start(self, *arguments, env=None, command=SUPERVISOR, **popen):
         self.launchers.append(Launcher(self, [*command, "run", *map(str, arguments)], env or {}, popen))
         return self.launchers[-1]
+
+    def serve(self, *arguments, port=None, env=None, host="127.0.0.1"):
+        command = [*SUPERVISOR, "serve", f"--listen={host}:{port or 0}", *map(str, arguments)]
+        self.launchers.append(daemon := Launcher(self, command, env or {}, {}))
+        found = daemon.wait_for(lambda: re.search(r"listening on (\S+:(\d+))", daemon.stderr), "the daemon to listen")
+        daemon.address, daemon.port = found[1], int(found[2])
+        return daemon
 
     def run(self, *arguments, status=0, **options):
         return self.start(*arguments, **options).finish(status)

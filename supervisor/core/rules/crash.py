@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 
 from nccl_supervisor.proto.text import collective_text, ranks_text, signal_text, site_text
@@ -14,6 +15,8 @@ from nccl_supervisor.supervisor.core.verdict import Verdict
 # Gloo aborts an innocent rank when a peer sends too much. The rest may be a scheduler stopping the whole job,
 # in which case our own copy of the signal is on its way.
 _MAY_BE_SOMEONE_ELSES = {signal.SIGABRT, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
+_HARDWARE_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT, signal.SIGKILL}
+_HARDWARE_ERRORS = re.compile(r"CUDA error: (?!out of memory|device-side assert)|ncclUnhandledCudaError|CUDA driver")
 
 _CUDA_OOM_HINT = "CUDA ran out of memory. Lower the batch size, or shard or checkpoint more of the model."
 _HOST_OOM_HINT = "Give the job more memory, or use fewer DataLoader workers."
@@ -55,6 +58,7 @@ def find(snapshot: Snapshot, *, beyond_doubt: bool) -> Verdict | None:
         f"{phrases.who(snapshot, ranks)} {_what_happened(first, ranks)}",
         details,
         _hint(first),
+        hardware_like=_is_hardware_like(first),
         proved=is_beyond_doubt(first) or (first.status > 0 and not _may_be_outrun(snapshot, first)),
     )
 
@@ -73,6 +77,12 @@ def _may_be_outrun(snapshot: Snapshot, first: RankView) -> bool:
     """A rank whose script ended earlier has yet to exit, and its status may be the real cause."""
     earlier = (view for view in snapshot.alive if view.ended_at is not None and view.ended_at < (first.ended_at or 0))
     return any(view.look and not view.look.ending.HasField("status") for view in earlier)
+
+
+def _is_hardware_like(view: RankView) -> bool:
+    if view.error:
+        return _HARDWARE_ERRORS.search(view.error.message) is not None
+    return -view.status in _HARDWARE_SIGNALS and not view.seen.exit.out_of_memory
 
 
 def _how(view: RankView) -> object:

@@ -98,7 +98,7 @@ def _clocks(snapshot: Snapshot, waits: Waits, limits: Limits) -> Iterator[_Clock
     doubtful = deadlock.doubtful(snapshot, waits)
     for wait in waits.all:
         awaited = (snapshot.ranks[rank] for rank in wait.awaited if rank not in waits.of or rank in doubtful)
-        ends = [view for view in awaited if not view.exited and not view.error]
+        ends = [view for view in awaited if not (view.exited or view.error or view.lost)]
         if not ends or (wait.unsure and not wait.exact):
             continue
         looks = [(view.look, view.timed_s) for rank in wait.waiters if (view := snapshot.ranks[rank]).look]
@@ -133,7 +133,9 @@ def _verdict(snapshot: Snapshot, waits: Waits, clocks: list[_Clock], ranks: list
     details += [line for each in others[:3] for line in phrases.waiter_lines(snapshot, each, name_it=True)[:1]]
     details += state_lines(snapshot, ranks)
     details += phrases.handling_lines(snapshot, ranks)
-    return Verdict(Incident.HANG, ranks, summary, details, _hint(snapshot, first))
+    return Verdict(
+        Incident.HANG, ranks, summary, details, _hint(snapshot, first), hardware_like=timing.has_gpu_work(first)
+    )
 
 
 def _waits_on_peers(view: RankView) -> bool:

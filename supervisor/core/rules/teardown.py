@@ -29,8 +29,8 @@ def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
     rest = [view for view in alive if not (view.script_ended or _is_destroying(view))]
     if waits.all or not ending or any(view.seen.heartbeat.phase != Heartbeat.TRAINING for view in rest):
         return None  # User code after a destroy is not timed.
-    if any(view.seen.python_gone for view in alive):
-        return None  # So is whatever a wrapper does next.
+    if any(view.seen.python_gone or view.lost for view in alive):
+        return None  # Nor is whatever a wrapper does next, or what we cannot see.
     if rest and not destroying:
         return None
     culprits = rest or ending

@@ -1,0 +1,76 @@
+"""What an agent does while no supervisor answers: it keeps training running, and waits for a bounded time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nccl_supervisor.agent.attempt import Attempt
+from nccl_supervisor.agent.voice import Voice
+from nccl_supervisor.proto.text import plain, seconds_text
+from nccl_supervisor.proto.timeouts import default_busy_timeout_s
+from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
+
+_MENTION_AFTER_S = 3.0
+_LEAST_PATIENCE_S = 20.0
+_FAREWELL_S = 3.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    say: str = ""
+    exit_status: int | None = None
+
+
+class Solitude:
+    def __init__(self, job: JobSpec, voice: Voice) -> None:
+        self._job = job
+        self._voice = voice
+        self._connected_at = self._needed_at = 0.0
+        self._mentioned = False
+
+    def alone_s(self, now: float) -> float:
+        return now - self._connected_at
+
+    def review(self, now: float, *, busy: bool) -> Decision:
+        """`busy`: a stage is under way, with a deadline of its own."""
+        uplink, hello, attempt = self._voice.uplink, self._voice.hello, self._voice.attempt
+        where = f"the supervisor at {plain(uplink.endpoint.target)}"
+        statuses = attempt.statuses if attempt else []
+        training = attempt is not None and len(statuses) < len(attempt.ranks) and not any(statuses)
+        if busy or (training and not self._voice.leaving):
+            self._needed_at = now
+        if uplink.connected:
+            self._connected_at = now
+            back, self._mentioned = self._mentioned and hello.HasField("start"), False
+            return Decision(f"{where} answers again" if back else "")
+        if uplink.refused and attempt is None:
+            return Decision(f"{where} refuses this node: {plain(uplink.trouble)}", exit_status=2)
+        waited_s = now - max(self._needed_at, self._connected_at)
+        trouble = f" ({plain(uplink.trouble)})" if uplink.trouble else ""
+        if waited_s > self._patience_s():
+            succeeded = attempt is not None and not any(statuses) and not self._voice.leaving
+            text = f"{where} has not answered for {seconds_text(self.alone_s(now))}{trouble}, so this node gives up"
+            return Decision(text + (" with its workers' status" if attempt else ""), exit_status=int(not succeeded))
+        if not self._mentioned and self.alone_s(now) >= _MENTION_AFTER_S:
+            self._mentioned = True
+            return Decision(f"lost {where}; training goes on{trouble}" if training else f"waiting for {where}{trouble}")
+        return Decision()
+
+    def overdue(self, attempt: Attempt) -> str:
+        """Names a wait that is past the busy timeout. With no view of other nodes, that is all that is sure."""
+        for rank in attempt.ranks.values():
+            worker = rank.listening
+            if worker is None or worker.look is None or worker.paused or not worker.heartbeat.seems_waiting:
+                continue
+            timeouts_s = [worker.look.call.timeout_s, *(group.timeout_s for group in worker.look.groups)]
+            limit_s = self._job.busy_timeout_s or default_busy_timeout_s(max(timeouts_s))
+            if min(worker.look.parked_s, worker.heartbeat.still_s) >= limit_s:
+                return f"rank {rank.number} had waited past the busy timeout ({seconds_text(limit_s)})"
+        return ""
+
+    def _patience_s(self) -> float:
+        if self._voice.leaving:
+            return _FAREWELL_S
+        if not self._voice.hello.joined:
+            return self._job.join_timeout_s
+        return max(4 * self._job.node_timeout_s, _LEAST_PATIENCE_S)

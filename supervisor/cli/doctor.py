@@ -1,0 +1,52 @@
+"""`supervisor doctor`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from nccl_supervisor.agent.launch import UNFIT_STATUS
+from nccl_supervisor.supervisor.cli import display
+from nccl_supervisor.supervisor.cli.as_json import dumps
+from nccl_supervisor.supervisor.cli.values import Duration
+
+_STYLES = {"FAILED": "red", "warning": "yellow", "skipped": "dim"}
+
+
+@click.command()
+@click.option("--timeout", "timeout_s", type=Duration(), default=120, help="For the all-reduce.  [default: 2m]")
+@click.option("--json", "in_json", is_flag=True, help='Print {"fit": BOOL, "checks": [...]}.')
+def doctor(timeout_s: float, in_json: bool) -> NoReturn:
+    """Check whether this node is fit to train. Exits with 75 if it is not.
+
+    \b
+    Example:
+      supervisor doctor
+    """
+    # The other commands should not pay for these.
+    import asyncio
+
+    from nccl_supervisor.agent import fitness, health
+
+    async def examine() -> list[health.Check]:
+        gpus = health.GpuHealth(os.environ)
+        await gpus.check()  # From here on it sees the Xids that the all-reduce may cause.
+        trial = await fitness.all_reduce(os.environ, timeout_s)
+        return [*await gpus.check(), *fitness.settings(os.environ), fitness.shared_memory(), *trial]
+
+    checks = asyncio.new_event_loop().run_until_complete(examine())
+    fit = not health.unfitness(checks)
+    if in_json:
+        rows = [{"subject": each.subject, "outcome": each.outcome.name.lower(), "text": each.text} for each in checks]
+        click.echo(dumps({"fit": fit, "checks": rows}))
+    else:
+        table = [
+            ([each.subject, each.outcome.value, each.text], _STYLES.get(each.outcome.value, "")) for each in checks
+        ]
+        display.print_table(("check", "result", "detail"), table)
+        click.echo(f"This node is {'fit' if fit else 'NOT fit'} to train.")
+    sys.stdout.flush()
+    os._exit(0 if fit else UNFIT_STATUS)  # A thread that is stuck in the driver must not hold up the exit.
