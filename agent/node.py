@@ -136,6 +136,7 @@ class Agent:
         kind, attempt, hello = message.WhichOneof("body"), self._voice.attempt, self._voice.hello
         if kind == "welcome":
             hello.job.id, hello.joined = message.welcome.job_id, True
+            self._solitude.host_node = message.welcome.host_node
         elif kind == "notice":
             self._show(message.notice)
         elif kind == "report":

@@ -23,6 +23,7 @@ class Decision:
 
 class Solitude:
     def __init__(self, job: JobSpec, voice: Voice) -> None:
+        self.host_node = ""  # Whose launcher hosts the supervisor, if one does.
         self._job = job
         self._voice = voice
         self._connected_at = self._needed_at = 0.0
@@ -34,7 +35,9 @@ class Solitude:
     def review(self, now: float, *, busy: bool) -> Decision:
         """`busy`: a stage is under way, with a deadline of its own."""
         uplink, hello, attempt = self._voice.uplink, self._voice.hello, self._voice.attempt
-        where = f"the supervisor at {plain(uplink.endpoint.target)}"
+        where = f"the supervisor at {uplink.endpoint.target}" + (
+            f" on {plain(self.host_node)}" if self.host_node else ""
+        )
         statuses = attempt.statuses if attempt else []
         training = attempt is not None and len(statuses) < len(attempt.ranks) and not any(statuses)
         if busy or (training and not self._voice.leaving):

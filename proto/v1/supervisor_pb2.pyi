@@ -364,13 +364,17 @@ class Welcome(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_ID_FIELD_NUMBER: builtins.int
+    HOST_NODE_FIELD_NUMBER: builtins.int
     job_id: builtins.str
+    host_node: builtins.str
+    """The name of the node whose launcher hosts the supervisor, if one does."""
     def __init__(
         self,
         *,
         job_id: builtins.str = ...,
+        host_node: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job_id", b"job_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host_node", b"host_node", "job_id", b"job_id"]) -> None: ...
 
 global___Welcome = Welcome
 

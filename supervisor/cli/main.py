@@ -41,6 +41,7 @@ def supervisor(context: click.Context) -> None:
 
 
 def main() -> NoReturn:
+    _quieten_grpc()
     try:
         sys.exit(supervisor.main(prog_name="supervisor", standalone_mode=False))
     except (click.NoSuchOption, click.BadOptionUsage, click.MissingParameter) as error:
@@ -56,6 +57,12 @@ def main() -> NoReturn:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)  # Python would try to flush the pipe once more, and complain.
+
+
+def _quieten_grpc() -> None:
+    """Its C core logs each failed bind and handshake, which we report in our own words."""
+    if "GRPC_VERBOSITY" not in os.environ:
+        os.putenv("GRPC_VERBOSITY", "NONE")  # Unlike os.environ, which the workers' environment is made from.
 
 
 def _variable_hint(error: click.BadParameter) -> str:

@@ -182,7 +182,9 @@ class Job:
 
     def _welcome(self, hello: pb.Hello, attempt: int, now: float) -> None:
         node = self.roster.admit(hello, now)
-        self._post.send([node], pb.SupervisorMessage(welcome=pb.Welcome(job_id=self.spec.id)))
+        self._post.send(
+            [node], pb.SupervisorMessage(welcome=pb.Welcome(job_id=self.spec.id, host_node=self.roster.host_node))
+        )
         if self.state in ENDED:
             self._post.dismiss(node, self._plan.exit_status)
             return
@@ -203,7 +205,7 @@ class Job:
                 self._post.send([node], pb.SupervisorMessage(teardown=pb.Teardown()), attempt)
             return
         if self.watch:
-            self.watch.sightings.regain(node.start.node_rank, node.name)
+            self.watch.regain(node.start.node_rank, node.name)
         # A node that missed its Start takes it even now, so that the order which follows has an attempt to end.
         self._post.send([node], pb.SupervisorMessage(start=node.start))
         if self._order:
@@ -353,8 +355,21 @@ class Job:
                 self._post.say(text)
             self._decide(self._success(), final=True)
             self._order_all(pb.SupervisorMessage(teardown=pb.Teardown()), now)
+        elif len(ranks.lost_at) == len(self.roster.members):
+            self._mind_the_spares(watch, now)
         elif newcomers := self._newcomers(ranks, now):
             self._restart_freely(f"{count_text(newcomers, 'node')} more can join", now)
+
+    def _mind_the_spares(self, watch: Watch, now: float) -> None:
+        """Every member is lost, so no rank can tell us that it waits. Without spares there is nothing to decide."""
+        lost_s, spares = now - max(*watch.sightings.lost_at.values(), self._held_until), self.roster.spares
+        if len(spares) >= self.spec.min_nodes and lost_s >= self.spec.node_timeout_s:
+            summary = f"lost every node of the attempt {seconds_text(lost_s)} ago"
+            self._act(Verdict(Incident.NODE, sorted(watch.sightings.seen), summary), watch, now)
+        elif spares and lost_s >= max(self.spec.join_timeout_s, self.spec.node_timeout_s):
+            self._post.say("every node of the job is lost, and there are too few spares to go on", spares)
+            for node in spares:
+                self._post.dismiss(node, 1)
 
     def _sweep(self, ranks: Sightings, now: float) -> None:
         """Takes every rank, so a large job does it less often."""

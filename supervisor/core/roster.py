@@ -38,6 +38,7 @@ class Roster:
     def __init__(self, spec: pb.JobSpec, workers: int) -> None:
         self._spec = spec
         self.workers = workers
+        self.host_node = ""  # Whose launcher hosts the supervisor.
         self.nodes: dict[str, Node] = {}  # By agent, in the order of their arrival.
         self.members: list[Node] = []  # By place. After a teardown, those of the last attempt.
 
@@ -55,11 +56,13 @@ class Roster:
             wanted = hello.node_rank if hello.HasField("node_rank") else None
             node = Node(hello.agent_id, hello.node, now, hello.wants_report, hello.hosts_supervisor, wanted)
             self.nodes[hello.agent_id] = node
+            self.host_node = hello.node if hello.hosts_supervisor else self.host_node
         self.nodes[hello.agent_id].lost_at = None
         return self.nodes[hello.agent_id]
 
     def remove(self, node: Node) -> None:
-        self.nodes.pop(node.agent, None)
+        if self.nodes.get(node.agent) is node:  # Its agent may have come back as a new node since.
+            del self.nodes[node.agent]
 
     def expect(self, start: pb.Start, now: float) -> None:
         """Make room for the members of an attempt that an earlier supervisor started."""

@@ -105,6 +105,11 @@ class Watch:
         if latest := self._round or self._last_round:
             latest.unanswered.discard(place)
 
+    def regain(self, place: int, name: str) -> None:
+        if place in self.sightings.lost_at:
+            self._failed_at = None  # If a failure is being explained, ask again: this node may hold the cause.
+        self.sightings.regain(place, name)
+
     def want_look(self, now: float, *, deep: bool) -> None:
         """A user is asking. However many do, the workers get one look a second."""
         last = self._round or self._last_round

@@ -90,6 +90,13 @@ def test_without_a_spare_an_elastic_job_shrinks_and_later_grows_for_free():
     assert (outcome(report), report.restarts, len(report.incidents)) == (("succeeded", 2, 0), 1, 1)
 
 
+def test_a_spare_takes_over_a_job_of_one_node():
+    job = Cluster(TRAINING, TRAINING, spares=1).run(5)
+    job["a"].lose_power()
+
+    assert (places(job.run(29)), places(job.run(2))) == ({}, {"b": 0})
+
+
 def test_a_cut_control_path_restarts_nothing_while_training_goes_on():
     job = Cluster(TRAINING, nodes=2).run(5)
     job["b"].disconnect()
@@ -232,5 +239,5 @@ def test_a_large_job_is_looked_at_in_a_sample_until_that_explains_nothing(story,
     job = Cluster(story | {"rest": [STEP, STEP]}, ranks=200, nodes=100, hang_timeout_s=8)
 
     assert named(job.run_to_incident(within_s=9)) == verdict
-    looked_at = sum(agent.look_id > 0 for agent in job.agents.values())
-    assert looked_at <= 40 if verdict[0] == "hang" else looked_at == 100
+    looked_at = sum(agent.looks > 0 for agent in job.agents.values())
+    assert looked_at in (range(2, 40) if verdict[0] == "hang" else [100])

@@ -35,7 +35,11 @@ def play(seed):
         backend=rng.choice(["gloo", "nccl"]),
         max_restarts=rng.randint(0, 4),
         lag=lambda: rng.choice([0, 0, 0, 0.1, rng.uniform(0, 1.5)]),
-        hang_timeout_s=2, stall_timeout_s=4, node_timeout_s=2, join_timeout_s=6, last_call_s=1,
+        hang_timeout_s=2,
+        stall_timeout_s=4,
+        node_timeout_s=2,
+        join_timeout_s=6,
+        last_call_s=1,
     )
 
     def any_agent():
@@ -65,7 +69,7 @@ def test_every_job_ends(first_seed):
     for seed in range(first_seed, first_seed + 250):
         job = play(seed)
 
-        assert not any(agent.alive for agent in job.agents.values()), f"seed {seed}: {job.report}"
+        assert not any(agent.alive for agent in job.agents.values()), f"seed {seed}"
         for agent in job.agents.values():
             assert [start.restarts for start in agent.starts] == sorted(start.restarts for start in agent.starts), seed
             if agent.exit_status == 0:

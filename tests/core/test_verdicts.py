@@ -142,7 +142,7 @@ def test_a_healthy_job_is_never_looked_at():
     job = Cluster({"rest": [STEP, work(0.5)] * 50})
     job.run_to_end()
 
-    assert job["a"].look_id == 0
+    assert job["a"].looks == 0
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])

@@ -8,7 +8,7 @@ from pathlib import Path
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 BACKEND = sys.argv[2]
 # NCCL lets ranks share a GPU only if they seem to be on different machines.
-os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_HOSTID=f"test{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+os.environ.update(NCCL_HOSTID=f"test{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402

@@ -22,7 +22,7 @@ class FakeAgent:
         self.greeting = pb.Hello(job=cluster.spec, agent_id=name, node=name, workers=cluster.workers, **hello)
         self.attempt, self.start, self.look_id = None, None, 0
         self.orders, self.notices, self.exit_status = [], [], None
-        self.starts, self.ignores = [], set()
+        self.starts, self.ignores, self.looks = [], set(), 0
         self.stream, self.powered, self.leaving = None, True, None
         self._standing = {"ready": pb.Ready()}
         self._serials = itertools.count(1)
@@ -95,7 +95,7 @@ class FakeAgent:
             if message.HasField("plan"):
                 self.greeting.plan.CopyFrom(message.plan)
             if kind == "look" and message.look.id > self.look_id:
-                self.look_id = message.look.id
+                self.look_id, self.looks = message.look.id, self.looks + 1
                 self.report(self.look_id)
             elif kind == "fence" and not self.orders:
                 self.orders.append(kind)

@@ -1,0 +1,111 @@
+"""`supervisor serve`, the operator's commands, and a supervisor that dies."""
+
+import shutil
+
+import pytest
+
+from support.nodes import TRAINING, finish_with_the_right_weights, verdicts, wait_until_training
+
+SLEEPER = ["--no-python", "sh", "-c", "echo up $TORCHELASTIC_RESTART_COUNT; exec sleep 3600"]
+
+
+@pytest.mark.parametrize("keeps_state", [True, False], ids=["with_state", "without_state"])
+def test_the_supervisor_can_die(sandbox, keeps_state):
+    daemon = sandbox.serve("--state-dir=daemon")
+    remote = f"--supervisor={daemon.address}"
+    nodes = [sandbox.start(remote, "--job=llama", "--nnodes=2", "--max-restarts=2", *TRAINING) for _ in range(2)]
+    wait_until_training(nodes)
+    (sandbox.folder / "kill-0").touch()
+    wait_until_training(nodes, 1)
+    [before] = sandbox.json("status", remote)
+
+    def replace_the_supervisor(old, meanwhile):
+        old.process.kill()
+        old.process.wait()
+        if not keeps_state:
+            shutil.rmtree(sandbox.folder / "daemon")
+        meanwhile()
+        return sandbox.serve("--state-dir=daemon", port=old.port)
+
+    daemon = replace_the_supervisor(
+        daemon, lambda: nodes[0].wait_for(lambda: "training goes on" in nodes[0].stderr, "word")
+    )
+    [after] = daemon.wait_for(lambda: [j for j in sandbox.json("status", remote) if j["state"] == "running"], "the job")
+    assert [rank["pid"] for rank in after["ranks"]] == [rank["pid"] for rank in before["ranks"]]
+    assert (after["id"], after["attempt"], after["incidents"]) == (before["id"], 1, before["incidents"])
+
+    def fault():
+        (sandbox.folder / "kill-1").touch()
+        nodes[0].wait_for(lambda: not (sandbox.folder / "kill-1").exists(), "the fault")
+
+    replace_the_supervisor(daemon, fault)
+    wait_until_training(nodes, 2)
+    finish_with_the_right_weights(sandbox, nodes)
+    assert verdicts(nodes[1]) == [("crash", [0]), ("crash", [1])]
+    assert sandbox.json("incidents", "llama", remote) == [nodes[0].report]
+
+
+def test_alone_an_agent_ends_a_wait_that_is_past_the_busy_timeout(sandbox):
+    daemon = sandbox.serve()
+    flags = [f"--supervisor={daemon.address}", "--nproc-per-node=2", "--busy-timeout=3", "--max-restarts=1"]
+    node = sandbox.start(*flags, *TRAINING)
+    wait_until_training([node])
+    daemon.process.kill()
+    (sandbox.folder / "stick-1").touch()
+    node.wait_for(lambda: "rank 0 had waited past the busy timeout (3 s)" in node.stderr, "the agent to act")
+
+    sandbox.serve(port=daemon.port)
+    node.wait_for_output("training as", 4)
+    finish_with_the_right_weights(sandbox, [node])
+    assert "while no supervisor answered" in node.acted_on[0]["summary"]
+
+
+def test_the_operator_restarts_holds_and_stops_one_job_of_several(sandbox):
+    daemon = sandbox.serve()
+    remote = f"--supervisor={daemon.address}"
+    first, second = (sandbox.start(remote, f"--job={name}", *SLEEPER) for name in ("first", "second"))
+    for job in (first, second):
+        job.wait_for_output("up")
+    assert "Give the name or id of one" in sandbox.command("stop", remote).stderr
+    assert sandbox.command("stop", "third", remote).returncode == 2
+
+    assert sandbox.command("restart", "first", remote).returncode == 0
+    first.wait_for_output("up 0", 2)
+    sandbox.command("hold", "second", "--for=1h")
+    assert [job["job"] for job in sandbox.json("status") if job["held_s"] > 3000] == ["second"]
+    sandbox.command("hold", "second", "--release")
+    assert "on hold" not in sandbox.command("status").stdout
+    sandbox.command("stop", "first")
+    assert "was stopped by an operator" in first.finish(143).stderr
+
+    again = sandbox.run(remote, "--job=first", "--no-python", "true")
+    assert (again.report["attempt"], again.report["id"] != first.report["id"]) == (0, True)
+    assert (second.process.poll(), second.stdout) == (None, "up 0\n")
+    assert "job first: attempt 1 stopped" in daemon.stderr
+
+
+def test_the_operators_commands_reach_an_embedded_supervisor(sandbox):
+    job = sandbox.start(*SLEEPER)
+    job.wait_for_output("up")
+    sandbox.command("restart")
+    job.wait_for_output("up", 2)
+    sandbox.command("stop")
+
+    assert job.finish(143).report["attempt"] == 1
+
+
+def test_a_corrupt_history_is_reported_and_kept_and_stops_no_job(sandbox):
+    (sandbox.folder / "daemon").mkdir()
+    database = sandbox.script("not a database" * 100, "daemon/history.db")
+    daemon = sandbox.serve("--state-dir=daemon")
+
+    sandbox.run(f"--supervisor={daemon.address}", "--no-python", "true")
+    daemon.wait_for(lambda: "cannot write the history" in daemon.stderr, "the warning")
+    assert database.read_text() == "not a database" * 100
+
+
+def test_a_second_daemon_cannot_take_the_port(sandbox):
+    result = sandbox.command("serve", f"--listen={sandbox.serve().address}")
+
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1), result.stderr
+    assert "cannot listen on" in result.stderr
