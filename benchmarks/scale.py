@@ -31,6 +31,7 @@ TOKEN = "benchmark"
 WORKERS = 8
 HANG_TIMEOUT_S = 20
 MEASURE_S = 10
+SITE = {"file": "train.py", "line": 88, "function": "main"}
 STUCK_AT = 1000  # The collective that the culprit never issues.
 
 
@@ -46,9 +47,7 @@ class Job:
     def look(self, rank: int, look_id: int, still_s: float) -> Look:
         waits = self.stuck_at is not None and rank != self.culprit
         issued = STUCK_AT - (not waits)
-        look = Look(
-            id=look_id, parked_s=still_s, blocked="YES" if waits else "NO", site={"file": "train.py", "line": 88}
-        )
+        look = Look(id=look_id, parked_s=still_s, blocked="YES" if waits else "NO", site=SITE)
         members = [{"start": 0, "stop": self.nodes * WORKERS, "step": 1}]
         look.groups.add(backend="nccl", name="0", members=members, creation=1, timeout_s=600, issued=issued)
         for seq in range(issued - 7, issued + 1):

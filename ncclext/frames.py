@@ -87,9 +87,11 @@ def main_frame() -> FrameType | None:
 def other_threads() -> dict[str, list[Step]]:
     """The stack of every thread but the main one and the caller's."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    skipped = (threading.main_thread().ident, threading.get_ident())
     current = sys._current_frames()
-    return {f"{names.get(ident, 'thread')} ({ident:#x})": steps(current[ident]) for ident in current.keys() - skipped}
+    # With our own frame in it, this dictionary would be part of a cycle, and keep every frame until the collector ran.
+    for ident in (threading.get_ident(), threading.main_thread().ident or 0):
+        current.pop(ident, None)
+    return {f"{names.get(ident, 'thread')} ({ident:#x})": steps(frame) for ident, frame in current.items()}
 
 
 def stacks() -> list[Stack]:

@@ -126,7 +126,7 @@ class Job:
         diagnosis = watch.diagnosis(now) if (watch := self._live_watch()) else None
         modes = {seen.heartbeat.error_handling for seen in ranks.seen.values()} if ranks else set()
         waits = [countdown_text(countdown) for countdown in diagnosis.countdowns[:8]] if diagnosis else []
-        return Report(
+        report = Report(
             version=REPORT_VERSION,
             job=self.spec.name,
             id=self.spec.id,
@@ -135,7 +135,6 @@ class Job:
             restarts=self._restarts,
             max_restarts=self.spec.max_restarts,
             started_at=self._journal.started_at,
-            ranks=reporting.rank_statuses(ranks, diagnosis, self._killed) if ranks else [],
             spares=[] if self.state == Report.WAITING else [node.name for node in self.roster.spares],
             incidents=self._journal.incidents,
             exit_status=self._plan.exit_status if self.state in ENDED else None,
@@ -143,6 +142,9 @@ class Job:
             waits=[self._waiting_text()] if self.state == Report.WAITING else waits,
             held_s=max(self._held_until - now, 0.0),
         )
+        if ranks:
+            reporting.add_ranks(report, ranks, diagnosis, self._killed)
+        return report
 
     def _live_watch(self) -> Watch | None:
         return self.watch if self.state in (Report.STARTING, Report.RUNNING) else None

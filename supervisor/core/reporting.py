@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look, RankObservation
-from nccl_supervisor.proto.v1.report_pb2 import Evidence, Incident, RankStatus
+from nccl_supervisor.proto.v1.report_pb2 import Evidence, Incident, RankStatus, Report
 from nccl_supervisor.supervisor.core.diagnosis import Diagnosis
 from nccl_supervisor.supervisor.core.sightings import Sightings
 from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
@@ -19,33 +19,26 @@ _MAX_WAITS_FOR = 16
 _PHASES = {Heartbeat.STARTING: RankStatus.STARTING, Heartbeat.ENDED: RankStatus.ENDING}
 
 
-def rank_statuses(ranks: Sightings, diagnosis: Diagnosis | None, killed: set[int]) -> list[RankStatus]:
-    statuses = []
+def add_ranks(report: Report, ranks: Sightings, diagnosis: Diagnosis | None, killed: set[int]) -> None:
     for rank, seen in ranks.seen.items():
-        look = ranks.looks.get(rank)
+        rate = round(seen.collectives_per_s, 2)
+        status = report.ranks.add(rank=rank, node=ranks.node_of(rank), pid=seen.pid, collectives_per_s=rate)
+        if (look := ranks.looks.get(rank)) and look.collectives:
+            status.last_collective.CopyFrom(look.collectives[-1])
+        if rank not in ranks.running:
+            status.exit_status = seen.exit.status
         view = diagnosis.snapshot.ranks[rank] if diagnosis and rank in ranks.running else None
-        waits = diagnosis.waits.of.get(rank, []) if diagnosis and view else []
-        awaited = itertools.chain.from_iterable(wait.awaited for wait in waits)
         # A large job is looked at in a sample. Of the other ranks the heartbeat is all that we have.
-        waiting = bool(waits) or (
-            view is not None and view.look is None and seen.heartbeat.seems_waiting and not seen.silent
-        )
-        statuses.append(
-            RankStatus(
-                rank=rank,
-                node=ranks.node_of(rank),
-                pid=seen.pid,
-                state=RankStatus.UNREACHABLE
-                if ranks.is_lost(rank)
-                else _state(seen, view, waiting=waiting, killed=rank in killed),
-                last_collective=look.collectives[-1] if look and look.collectives else None,
-                collectives_per_s=round(seen.collectives_per_s, 2),
-                waits_for=sorted(set(itertools.islice(awaited, _MAX_WAITS_FOR))),
-                site=view.site if view else None,
-                exit_status=seen.exit.status if seen.HasField("exit") else None,
-            )
-        )
-    return statuses
+        waiting = view is not None and rank in ranks.waiting
+        if diagnosis and view and (view.look or seen.silent):
+            waits = diagnosis.waits.of.get(rank, [])
+            awaited = itertools.chain.from_iterable(wait.awaited for wait in waits)
+            status.waits_for.extend(sorted(set(itertools.islice(awaited, _MAX_WAITS_FOR))))
+            waiting = bool(waits)
+            if site := view.site:
+                status.site.CopyFrom(site)
+        lost = bool(ranks.lost_at) and ranks.is_lost(rank)
+        status.state = RankStatus.UNREACHABLE if lost else _state(seen, view, waiting=waiting, killed=rank in killed)
 
 
 def _state(seen: RankObservation, view: RankView | None, *, waiting: bool, killed: bool) -> RankStatus.State.ValueType:
@@ -76,7 +69,9 @@ def observation(view: RankView) -> RankObservation:
 def evidence(snapshot: Snapshot, blamed: Sequence[int]) -> Evidence:
     """The ranks at fault, then one from each line that the others stand at, then more of them."""
     others = sorted(snapshot.ranks.keys() - set(blamed))
-    by_line = {(site.file, site.line): rank for rank in reversed(others) if (site := snapshot.ranks[rank].site)}
+    others.sort(key=lambda rank: snapshot.ranks[rank].look is None)
+    looked_at = (view for rank in reversed(others) if (view := snapshot.ranks[rank]).look)
+    by_line = {(site.file, site.line): view.rank for view in looked_at if (site := view.site)}
     ranks = dict.fromkeys([*blamed[: MAX_EVIDENCE_RANKS // 2], *sorted(by_line.values()), *others, *blamed])
     return Evidence(ranks=[observation(snapshot.ranks[rank]) for rank in itertools.islice(ranks, MAX_EVIDENCE_RANKS)])
 

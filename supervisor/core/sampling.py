@@ -24,14 +24,14 @@ class Sampler:
         self._all = set(range(nodes))
         self._workers = workers
         self._involved: set[int] = set()
-        self._unexplained = False
+        self._unexplained = 0  # Rounds in a row. The first may come before most ranks have begun to wait.
         self._all_at = -math.inf
         self._explained_since = math.inf
 
     def choose(self, waiting: set[int], running: set[int], now: float, *, failed: Iterable[int] = ()) -> set[int]:
         if len(self._all) <= _ALL_NODES_UP_TO:
             return set(self._all)
-        unexplained = self._unexplained and now - self._all_at >= _ALL_AGAIN_AFTER_S
+        unexplained = self._unexplained >= 2 and now - self._all_at >= _ALL_AGAIN_AFTER_S
         if waiting and (unexplained or now - max(self._all_at, self._explained_since) >= _ALL_AT_LEAST_EVERY_S):
             self._all_at = now
             return set(self._all)
@@ -39,7 +39,8 @@ class Sampler:
 
     def learn(self, diagnosis: Diagnosis, now: float) -> None:
         waits = diagnosis.waits
-        self._unexplained = bool(waits.all) and not (diagnosis.countdowns or diagnosis.verdict)
+        explained = not waits.all or diagnosis.countdowns or diagnosis.verdict
+        self._unexplained = 0 if explained else self._unexplained + 1
         self._explained_since = min(self._explained_since, now) if diagnosis.countdowns else math.inf
         at_the_end = [wait for wait in waits.all if wait.awaited - waits.of.keys()][:SAMPLE_NODES]
         ends = [rank for wait in at_the_end for rank in sorted(wait.awaited - waits.of.keys())]

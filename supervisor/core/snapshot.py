@@ -24,7 +24,7 @@ DEFAULT_GROUP = "0"
 GroupKey = tuple[str, str]  # backend, name
 
 
-@dataclass(frozen=True)
+@dataclass  # Never changed, but not frozen: that would double the time of a large snapshot.
 class RankView:
     rank: int
     node: str

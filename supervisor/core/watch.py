@@ -65,9 +65,11 @@ class Watch:
         self._round: Round | None = None  # The one under way.
         self._last_round: Round | None = None
         self._diagnosis: Diagnosis | None = None
+        self._diagnosed_at = -math.inf
         self._news = False
         self._wanted: LookRequest | None = None
         self._next_look_at = 0.0
+        self._verdict_due_at = math.inf  # A round from then on goes straight for evidence.
         self._logged: set[Hashable] = set()
         self._stragglers = StragglerWatch()
         self._next_sweep_at = 0.0
@@ -84,6 +86,8 @@ class Watch:
         return self._diagnosis if recent else None
 
     def snapshot(self, now: float) -> Snapshot:
+        if self._diagnosis and now == self._diagnosed_at:
+            return self._diagnosis.snapshot
         return self.sightings.snapshot(self._last_round.request.id if self._last_round else None, now)
 
     def wake_at(self) -> float:
@@ -125,9 +129,10 @@ class Watch:
             self._conclude(step, now, self._round)
         if self._round is None and not step.verdict and now >= self._next_look_at:
             if self._wanted or self._is_suspicious():
-                self._begin_round(step, now, deep=self._wanted is not None and self._wanted.deep)
+                overdue = now >= self._verdict_due_at
+                self._begin_round(step, now, deep=overdue or bool(self._wanted and self._wanted.deep), evidence=overdue)
             else:
-                self._next_look_at = now + _SOONEST_LOOK_S
+                self._next_look_at, self._verdict_due_at = now + _SOONEST_LOOK_S, math.inf
         if now >= self._next_sweep_at:
             self._next_sweep_at = now + self._sweep_every_s
             self.sightings.excuse_if_suspended(now)
@@ -157,21 +162,27 @@ class Watch:
     def _conclude(self, step: Step, now: float, done: Round) -> None:
         self._round, self._last_round = None, done
         self.sightings.excuse_if_suspended(now)
-        self._diagnosis = diagnose(self.snapshot(now), self._limits)
-        self._sampler.learn(self._diagnosis, now)
-        countdowns = self._diagnosis.countdowns
+        diagnosis = self._diagnose(now)
+        self._sampler.learn(diagnosis, now)
+        countdowns = diagnosis.countdowns
         # The round that should find a timeout run out comes when it does, not at the next full second.
         soonest_s = min((countdown.left_s for countdown in countdowns), default=math.inf)
+        self._verdict_due_at = done.started_at + soonest_s if 0 < soonest_s < LOOK_EVERY_S else math.inf
         self._next_look_at = done.started_at + max(min(LOOK_EVERY_S, soonest_s + _SOONEST_LOOK_S), _SOONEST_LOOK_S)
-        if self._diagnosis.verdict is None:
+        if diagnosis.verdict is None:
             for countdown in countdowns:
                 if countdown.waited_s >= LOG_WAITS_AFTER_S and countdown.key not in self._logged:
                     self._logged.add(countdown.key)
                     step.notices.append(countdown_text(countdown))
         elif done.request.evidence:
-            step.verdict = self._diagnosis.verdict
+            step.verdict = diagnosis.verdict
         else:
             self._begin_round(step, now, deep=True, evidence=True)
+
+    def _diagnose(self, now: float) -> Diagnosis:
+        self._diagnosis = None
+        self._diagnosis, self._diagnosed_at = diagnose(self.snapshot(now), self._limits), now
+        return self._diagnosis
 
     def _step_after_failure(self, step: Step, now: float) -> None:
         if self._failed_at is None:
@@ -186,8 +197,7 @@ class Watch:
         if (self._news and now >= self._next_look_at) or out_of_time:
             # In a large job last words pour in, and each diagnosis takes every rank.
             self._news, self._next_look_at = False, now + len(self.sightings.seen) / 50_000
-            self._diagnosis = diagnose(self.snapshot(now), self._limits)
-            verdict = self._diagnosis.verdict
+            verdict = self._diagnose(now).verdict
             if verdict and (verdict.proved or out_of_time):
                 step.verdict = verdict
 

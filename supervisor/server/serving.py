@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import resource
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -50,6 +51,9 @@ async def serving(jobs: Jobs, local_address: str, port: Port | None, *, grace_s:
                 f"cannot listen on {port.address}. Choose a free port on an address of this machine."
             ) from None
     await server.start()
+    # A large job keeps a million objects alive, and at the default threshold the collector walks them for ever.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
     try:
         yield number
     finally:

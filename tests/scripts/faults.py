@@ -169,6 +169,7 @@ def lone_barrier():
 def evaluates_through_ddp():
     start()
     layers = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.BatchNorm1d(1024))
+    layers.register_buffer("table", torch.zeros(1 << 22))  # NCCL lets a small mismatch through, with garbage.
     model, batch = torch.nn.parallel.DistributedDataParallel(layers.to(DEVICE)), ones((4, 1024))
     for _ in range(3):
         for _ in range(2):

@@ -1,6 +1,7 @@
 """Stories for the promises to PyTorch users."""
 
 import atexit
+import gc
 import json
 import sys
 import threading
@@ -43,6 +44,7 @@ def identifiable():
 
 def holds_nothing():
     """Rank 0 is looked at while it waits in the collective."""
+    gc.disable()
     start()
     group, tensor = dist.new_group(), ones()
     alive = [weakref.ref(group), weakref.ref(tensor)]

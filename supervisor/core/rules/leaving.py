@@ -20,7 +20,9 @@ def find(snapshot: Snapshot, waits: Waits) -> Verdict | None:
     for wait in waits.all:
         if wait.exact and (ranks := [rank for rank in sorted(wait.awaited) if _has_left(snapshot, rank, wait)]):
             first = snapshot.ranks[ranks[0]]
-            summary = f"{phrases.who(snapshot, ranks)} {_how(first)} and {phrases.missed(wait)}"
+            # Without last words we cannot know whether it had issued the collective.
+            need = f"and {phrases.missed(wait)}" if first.placed else f"while it was needed for {phrases.what(wait)}"
+            summary = f"{phrases.who(snapshot, ranks)} {_how(first)} {need}"
             details = phrases.waiter_lines(snapshot, wait)
             if first.site:
                 verb = "left" if first.script_ended else phrases.verb(ranks, "is", "are")
