@@ -34,6 +34,7 @@ from nccl_supervisor.supervisor.core.events import (
 from nccl_supervisor.supervisor.core.journal import Journal, change_of_members
 from nccl_supervisor.supervisor.core.limits import Limits
 from nccl_supervisor.supervisor.core.roster import STRIKES_TO_SWAP, Node, Roster
+from nccl_supervisor.supervisor.core.rules import mismatch
 from nccl_supervisor.supervisor.core.sightings import Sightings
 from nccl_supervisor.supervisor.core.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.verdict import Verdict
@@ -355,6 +356,9 @@ class Job:
         elif not ranks.running and not ranks.failed:
             for text in self._journal.closing_remarks(ranks):
                 self._post.say(text)
+            snapshot = watch.snapshot(now)
+            if clash := mismatch.find_in_last_words(snapshot):
+                self._record(clash, Incident.NONE, snapshot, now)
             self._decide(self._success(), final=True)
             self._order_all(pb.SupervisorMessage(teardown=pb.Teardown()), now)
         elif len(ranks.lost_at) == len(self.roster.members):

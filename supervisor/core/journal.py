@@ -14,6 +14,11 @@ from nccl_supervisor.supervisor.core.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.verdict import Verdict
 
 _NEWS_EVERY_S = 2.0
+_NOTED = {
+    Incident.STRAGGLER: "training goes on",
+    Incident.NODE: "it takes no part in the next attempt",
+    Incident.MISMATCH: "it returned without an error and the job has finished, so its results may be wrong",
+}
 _BLOCKING_WAIT = (
     "blocking wait is set and takes precedence over async error handling: PyTorch runs no watchdog. "
     "Hangs are still named."
@@ -130,7 +135,7 @@ class Journal:
             returned = "every script had" if verdict.scripts_returned else "not every script is known to have"
             return f"ended the job without a restart; {returned} returned"
         if action == Incident.NONE:
-            return "training goes on" if verdict.kind == Incident.STRAGGLER else "it takes no part in the next attempt"
+            return _NOTED[verdict.kind]
         if self._spec.max_restarts:
             return f"no restart is left (--max-restarts={self._spec.max_restarts})"
         return "not restarted: --max-restarts is 0. Raise it if the script resumes from a checkpoint."

@@ -155,7 +155,8 @@ class Watch:
         if not ranks.waiting and not ranks.failed and self._is_suspicious():
             places = set(range(len(ranks.node_names)))  # A stall or a teardown is judged on every rank.
         places -= ranks.lost_at.keys()
-        request = LookRequest(id=self._next_look_id, deep=deep, evidence=evidence, locate=evidence and not ranks.failed)
+        locate = evidence and (not ranks.failed or bool(ranks.raised))  # An exception may come of a mismatch.
+        request = LookRequest(id=self._next_look_id, deep=deep, evidence=evidence, locate=locate)
         step.round = self._round = Round(request, frozenset(places), now, places)
         self._next_look_id, self._wanted = self._next_look_id + 1, None
 

@@ -202,6 +202,19 @@ def test_a_mismatch_waits_for_ranks_that_could_change_the_minority():
     assert named(job.run_to_incident(within_s=3)) == ("mismatch", [1])
 
 
+def test_a_mismatch_that_returned_with_garbage_outranks_the_exception_that_it_caused():
+    job = Cluster({0: [Enter(recorded_as="broadcast"), STEP, work()], "rest": [STEP, STEP, Die(1, "Ran out of input")]})
+
+    assert named(job.run_to_incident(within_s=1)) == ("mismatch", [0])
+
+
+def test_one_that_caused_nothing_is_told_at_the_end():
+    job = Cluster({0: [Enter(recorded_as="broadcast"), STEP], "rest": [STEP, STEP]})
+
+    assert outcome(job.run_to_end()) == ("succeeded", 0, 0)
+    assert [(named(each), each.action) for each in job.incidents] == [(("mismatch", [0]), 0)]
+
+
 def test_sizes_of_a_gather_may_differ():
     job = Cluster({0: [Enter("gather", size=1)], 1: [Enter("gather", size=2)], 2: [work()]}, ranks=3)
 

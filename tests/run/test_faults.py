@@ -112,6 +112,13 @@ def test_a_busy_rank_gets_the_busy_timeout(sandbox, backend):
 
 
 @pytest.mark.gpu
+def test_a_mismatch_that_nccl_lets_through_is_told_at_the_end(sandbox):
+    incident = only_incident(play(sandbox, "evaluates_through_ddp_unnoticed", "nccl", PROOF, 3).finish(0))
+
+    assert (incident["kind"], incident["ranks"], incident["action"]) == ("mismatch", [0], "none")
+
+
+@pytest.mark.gpu
 def test_a_gpu_that_never_starts_the_collective(sandbox):
     job = play(sandbox, "gpu_never_starts", "nccl", ["--hang-timeout=2", "--busy-timeout=20"], 3).finish(1)
 

@@ -166,10 +166,9 @@ def lone_barrier():
         dist.barrier()
 
 
-def evaluates_through_ddp():
+def train_and_evaluate_on_rank_0(then):
     start()
     layers = torch.nn.Sequential(torch.nn.Linear(1024, 1024), torch.nn.BatchNorm1d(1024))
-    layers.register_buffer("table", torch.zeros(1 << 22))  # NCCL lets a small mismatch through, with garbage.
     model, batch = torch.nn.parallel.DistributedDataParallel(layers.to(DEVICE)), ones((4, 1024))
     for _ in range(3):
         for _ in range(2):
@@ -177,7 +176,16 @@ def evaluates_through_ddp():
         if RANK == 0:
             with torch.no_grad():
                 model(batch).sum().item()
-        dist.barrier()
+        then()
+
+
+def evaluates_through_ddp():
+    """On NCCL the bad collectives return with garbage, and it is the innocent ranks that raise."""
+    train_and_evaluate_on_rank_0(then=lambda: dist.all_gather_object([None] * dist.get_world_size(), 1))
+
+
+def evaluates_through_ddp_unnoticed():
+    train_and_evaluate_on_rank_0(then=dist.barrier)
 
 
 def fsdp_skips_a_module():

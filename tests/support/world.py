@@ -14,6 +14,7 @@ class Enter:
     size: int = 8
     blocked: str = "YES"  # "NO": it sleeps beside the collective.
     never_ends: bool = False
+    recorded_as: str = ""  # A wrong operation that returns all the same, as it may on NCCL.
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,12 @@ class World:
     @staticmethod
     def _joins(worker, step):
         own = worker.step
-        return worker.entered and own == Enter(step.op, step.group, step.size, getattr(own, "blocked", ""))
+        alike = (
+            worker.entered
+            and isinstance(own, Enter)
+            and (own.op, own.group, own.size) == (step.op, step.group, step.size)
+        )
+        return alike and not own.never_ends
 
     @staticmethod
     def _next(worker, now):
@@ -142,7 +148,12 @@ class World:
         for entry, seq in worker.entries[-8:]:
             inputs = [{"sizes": [entry.size], "dtype": "Float"}]
             look.collectives.add(
-                backend=self.backend, group=entry.group, seq=seq, op=entry.op, inputs=inputs, state="FINISHED"
+                backend=self.backend,
+                group=entry.group,
+                seq=seq,
+                op=entry.recorded_as or entry.op,
+                inputs=inputs,
+                state="FINISHED",
             )
         if worker.entered and isinstance(step, Enter):
             look.collectives[-1].state = pb.Collective.RUNNING

@@ -13,9 +13,9 @@ from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, Group, L
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core import phrases
 from nccl_supervisor.supervisor.core.rules import crash
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot, is_p2p
+from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot, is_p2p, members
 from nccl_supervisor.supervisor.core.verdict import Verdict
-from nccl_supervisor.supervisor.core.waits import Wait, Waits
+from nccl_supervisor.supervisor.core.waits import Waits
 
 # Gather, scatter and all-to-all differ from rank to rank by right.
 _SAME_SIZE_EVERYWHERE = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}
@@ -40,34 +40,78 @@ class _Side:
     ranks: list[int]
 
 
-def find(snapshot: Snapshot, waits: Waits, *, look_back: bool) -> Verdict | None:
-    """Once the attempt is lost anyway, `look_back` finds the first disagreement, which may lie behind the wait.
+@dataclass(frozen=True)
+class _Place:
+    """A group, and the last sequence number that is worth comparing."""
 
-    On Gloo the collectives after the bad one fail with it. On NCCL a small bad one may return with garbage.
+    group: Group
+    members: frozenset[int]
+    seq: int
+
+
+def find(snapshot: Snapshot, waits: Waits, *, look_back: bool) -> Verdict | None:
+    """Once the attempt is lost anyway, `look_back` finds the first disagreement, which may lie behind the trouble.
+
+    On Gloo the collectives after the bad one fail with it. On NCCL the bad one may return with garbage, and an
+    innocent rank then gets stuck or raises.
     """
-    for wait, group, seq in _suspect_places(snapshot, waits, _LOOK_BACK if look_back else 0):
-        views = [snapshot.ranks[rank] for rank in sorted(wait.members)]
-        entries = {view.rank: entry for view in views if (entry := _entry(view, group, seq))}
-        # Survivors of a crash go their own ways, and their collectives then differ.
-        if any(crash.has_crashed(view) and crash.is_beyond_doubt(view) and view.rank not in entries for view in views):
-            continue
-        sides = _sides(entries)
-        is_last = wait.collective is not None and seq == wait.collective.seq
-        if sides and group.backend == "gloo" and (is_last or len(sides) > 1):
-            _add_overrun(sides, [view.rank for view in views if _was_overrun(view)])
-        if len(sides) > 1:
-            sides.sort(key=lambda side: (-len(side.ranks), side.ranks))
-            absent = sum(view.rank not in entries and not view.exited for view in views)
-            return _verdict(snapshot, f"#{seq} of {phrases.group_name(group, wait.members)}", sides, absent)
+    places = list(_places_of_waits(snapshot, waits))
+    if look_back:
+        places += _last_places(snapshot, [view for view in snapshot.ranks.values() if view.error])
+    return _first_disagreement(snapshot, places, _LOOK_BACK if look_back else 0)
+
+
+def find_in_last_words(snapshot: Snapshot) -> Verdict | None:
+    """Every rank has ended well. If their last collectives disagreed, the user should know all the same."""
+    return _first_disagreement(snapshot, _last_places(snapshot, list(snapshot.ranks.values())), _LOOK_BACK)
+
+
+def _first_disagreement(snapshot: Snapshot, places: list[_Place], look_back: int) -> Verdict | None:
+    for place in places:
+        views = [snapshot.ranks[rank] for rank in sorted(place.members)]
+        for seq in range(max(place.seq - look_back, 1), place.seq + 1):
+            if verdict := _compare(snapshot, views, place, seq):
+                return verdict
     return None
 
 
-def _suspect_places(snapshot: Snapshot, waits: Waits, look_back: int) -> Iterator[tuple[Wait, Group, int]]:
+def _compare(snapshot: Snapshot, views: list[RankView], place: _Place, seq: int) -> Verdict | None:
+    group = place.group
+    if seq < place.seq and any(_has_forgotten(view, group, seq) for view in views):
+        return None  # The minority of those that remember may not be the minority.
+    entries = {view.rank: entry for view in views if (entry := _entry(view, group, seq))}
+    sides = _sides(entries)
+    if sides and group.backend == "gloo" and (seq == place.seq or len(sides) > 1):
+        _add_overrun(sides, [view.rank for view in views if _was_overrun(view)])
+    # Survivors of a crash go their own ways, and their collectives then differ.
+    left_out = (view for view in views if view.rank not in entries)
+    if len(sides) < 2 or any(crash.has_crashed(view) and crash.is_beyond_doubt(view) for view in left_out):
+        return None
+    sides.sort(key=lambda side: (-len(side.ranks), side.ranks))
+    absent = sum(view.rank not in entries and not view.exited for view in views)
+    return _verdict(snapshot, f"#{seq} of {phrases.group_name(group, place.members)}", sides, absent)
+
+
+def _places_of_waits(snapshot: Snapshot, waits: Waits) -> Iterator[_Place]:
     for wait in sorted([*waits.all, *waits.unconfirmed], key=lambda each: each.seq):
         if wait.collective and wait.group and not is_p2p(wait.collective):
             known_stuck = wait.collective.state != Collective.UNKNOWN
             if known_stuck or any(_is_blocked(snapshot.ranks[rank]) for rank in wait.waiters):
-                yield from ((wait, wait.group, seq) for seq in range(max(wait.seq - look_back, 1), wait.seq + 1))
+                yield _Place(wait.group, wait.members, wait.seq)
+
+
+def _last_places(snapshot: Snapshot, views: list[RankView]) -> list[_Place]:
+    places: dict[object, _Place] = {}
+    for view in views:
+        for key, group in view.groups.items():
+            among = members(group.members, len(snapshot.ranks))
+            places.setdefault((key, among), _Place(group, among, group.issued))
+    return list(places.values())
+
+
+def _has_forgotten(view: RankView, group: Group, seq: int) -> bool:
+    own = view.groups.get((group.backend, group.name))
+    return own is not None and own.issued >= seq and view.entry((group.backend, group.name), seq) is None
 
 
 def _is_blocked(view: RankView) -> bool:
@@ -76,6 +120,8 @@ def _is_blocked(view: RankView) -> bool:
 
 def _entry(view: RankView, group: Group, seq: int) -> Collective | None:
     entry = view.entry((group.backend, group.name), seq) if view.placed else None
+    if entry and view.groups.get((group.backend, group.name), group).creation != group.creation:
+        return None
     if entry is None or entry.state == Collective.CONNECTING or entry.op == "coalesced":
         return None
     return None if _is_cleaning_up(view) and entry == phrases.last_collective(view) else entry
