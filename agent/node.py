@@ -29,6 +29,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Report
 
 _REPORT_EVERY_S = 1.0
 _ATTACH_S = 10.0
+_HEALTH_HOLDS_S = 1.0
 _CLOSE_S = 3.0
 
 _Stage = Callable[[Attempt], Coroutine[None, None, None]]
@@ -61,12 +62,13 @@ class Agent:
         self._stage: asyncio.Task[None] | None = None
         self._looking: asyncio.Task[None] | None = None
         self._exit_status: int | None = None
-        self._all_watched_at = 0.0
+        self._all_watched_at = self._checked_at = 0.0
 
     async def is_fit(self) -> bool:
         if reason := plain(unfitness(await self._health.check())):
             self._console.say(f"this node is unfit to train: {reason}. `supervisor doctor` shows more.")
             self._voice.leave(pb.Leaving(reason=reason, unfit=True))
+        self._checked_at = self._clock.now()
         return not reason
 
     async def run(self) -> int:
@@ -111,7 +113,9 @@ class Agent:
         reported_at = self._clock.now()
         while not await self._clock.until(lambda: self._exit_status is not None, TICK_S):
             now = self._clock.now()
-            decision = self._solitude.review(now, busy=self._stage is not None and not self._stage.done())
+            decision = self._solitude.review(
+                now, busy=self._stage is not None and not self._stage.done(), ordered=self._orders != {"start"}
+            )
             if decision.say:
                 self._console.say(decision.say)
             if decision.exit_status is not None:
@@ -200,6 +204,9 @@ class Agent:
             self._voice.stand(pb.AgentMessage(ready=pb.Ready()))
 
     async def _start(self, attempt: Attempt) -> None:
+        # A spare may have waited for days since its last check.
+        if self._clock.now() - self._checked_at > _HEALTH_HOLDS_S and not await self.is_fit():
+            raise LaunchError("unfit")
         if attempt.start.node_rank == 0:
             self._store.serve()
         await self._spawner.start(attempt, self._note_news)

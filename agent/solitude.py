@@ -12,6 +12,7 @@ from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 
 _MENTION_AFTER_S = 3.0
 _LEAST_PATIENCE_S = 20.0
+_ORDERS_S = 60.0
 _FAREWELL_S = 3.0
 
 
@@ -32,8 +33,8 @@ class Solitude:
     def alone_s(self, now: float) -> float:
         return now - self._connected_at
 
-    def review(self, now: float, *, busy: bool) -> Decision:
-        """`busy`: a stage is under way, with a deadline of its own."""
+    def review(self, now: float, *, busy: bool, ordered: bool) -> Decision:
+        """`busy`: a stage is under way, with a deadline of its own. `ordered`: a teardown has begun."""
         uplink, hello, attempt = self._voice.uplink, self._voice.hello, self._voice.attempt
         where = f"the supervisor at {uplink.endpoint.target}" + (
             f" on {plain(self.host_node)}" if self.host_node else ""
@@ -43,6 +44,11 @@ class Solitude:
         if busy or (training and not self._voice.leaving):
             self._needed_at = now
         if uplink.connected:
+            # A supervisor that is connected and broken must not keep a dead job's GPUs for ever.
+            if not ordered and (any(statuses) or self._job.max_nodes == 1) and now - self._needed_at > _ORDERS_S:
+                return Decision(
+                    f"{where} gives no orders, so this node ends with its workers' status", int(any(statuses))
+                )
             self._connected_at = now
             back, self._mentioned = self._mentioned and hello.HasField("start"), False
             return Decision(f"{where} answers again" if back else "")

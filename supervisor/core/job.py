@@ -17,10 +17,10 @@ from __future__ import annotations
 import math
 import signal
 
-from nccl_supervisor.proto.text import count_text, plain, seconds_text, signal_text
+from nccl_supervisor.proto.text import count_text, plain, seconds_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
-from nccl_supervisor.supervisor.core import reporting
+from nccl_supervisor.supervisor.core import policy, reporting
 from nccl_supervisor.supervisor.core.courier import Courier
 from nccl_supervisor.supervisor.core.events import (
     Action,
@@ -32,8 +32,9 @@ from nccl_supervisor.supervisor.core.events import (
     RefusedError,
 )
 from nccl_supervisor.supervisor.core.journal import Journal, change_of_members
-from nccl_supervisor.supervisor.core.limits import Limits
-from nccl_supervisor.supervisor.core.roster import STRIKES_TO_SWAP, Node, Roster
+from nccl_supervisor.supervisor.core.policy import Policy
+from nccl_supervisor.supervisor.core.quorum import TOGETHER_S, Quorum
+from nccl_supervisor.supervisor.core.roster import Node, Roster
 from nccl_supervisor.supervisor.core.rules import mismatch
 from nccl_supervisor.supervisor.core.sightings import Sightings
 from nccl_supervisor.supervisor.core.snapshot import Snapshot
@@ -43,14 +44,10 @@ from nccl_supervisor.supervisor.core.watch import Watch, countdown_text
 REPORT_VERSION = 1
 ENDED = (Report.SUCCEEDED, Report.FAILED, Report.STOPPED)
 
-_SHORT_ATTEMPT_S = 60.0
 _TICK_S = 0.5
 # Beyond the time to save. Agents keep shorter deadlines of their own; these are for one that is stuck.
 _FENCE_S = 10.0
 _TEARDOWN_S = 180.0
-# Nodes of one job get their signals, and arrive, within a moment of each other.
-_TOGETHER_S = 2.0
-_REGROUP_S = 3.0
 
 _SPARE = "the job has all its nodes, so this one waits as a spare"
 
@@ -65,20 +62,19 @@ class Job:
         self.attempt: int | None = None
         self.watch: Watch | None = None
         self.roster = Roster(spec, workers)
+        self._quorum = Quorum(spec, self.roster, now)
+        self._policy = Policy(spec)
         self._post = Courier(self.roster)
         self._journal = Journal(spec, now, unix_time)
-        self._restarts = 0
+        self._announced_id = spec.id
         self._highest_attempt = -1  # That any node has run.
         self._adopted = True  # We have started no attempt ourselves.
         self._order: pb.SupervisorMessage | None = None  # Fence, Teardown, Stop or End.
         self._plan = pb.Plan()
         self._plan_is_final = False  # Otherwise a stop by a signal may turn out to be one node's alone.
-        self._state_since = self._attempt_since = self._not_before = now
+        self._state_since = self._attempt_since = now
         self._deadline = now  # Of the stage, or of the back-off.
-        self._enough_since: float | None = None
         self._held_until = -math.inf
-        self._short_attempts = 0
-        self._last_hang: tuple[str, int] | None = None
         self._killed: set[int] = set()
         self._unpublished = True
         self._next_sweep_at = now
@@ -133,7 +129,7 @@ class Job:
             id=self.spec.id,
             state=self.state,
             attempt=self.attempt or 0,
-            restarts=self._restarts,
+            restarts=self._policy.restarts,
             max_restarts=self.spec.max_restarts,
             started_at=self._journal.started_at,
             spares=[] if self.state == Report.WAITING else [node.name for node in self.roster.spares],
@@ -185,19 +181,22 @@ class Job:
 
     def _welcome(self, hello: pb.Hello, attempt: int, now: float) -> None:
         node = self.roster.admit(hello, now)
+        # A job that has not started takes the id of an older one whose nodes join it. Then all must hear of it.
+        welcomed = [node] if self._announced_id == self.spec.id else self.roster.connected
+        self._announced_id = self.spec.id
         self._post.send(
-            [node], pb.SupervisorMessage(welcome=pb.Welcome(job_id=self.spec.id, host_node=self.roster.host_node))
+            welcomed, pb.SupervisorMessage(welcome=pb.Welcome(job_id=self.spec.id, host_node=self.roster.host_node))
         )
         if self.state in ENDED:
             self._post.dismiss(node, self._plan.exit_status)
             return
         if hello.joined and self._adopted and len(self.roster.nodes) == 1:
-            self._not_before = now + _REGROUP_S  # Others may be training under an attempt that we know nothing of.
+            self._quorum.regroup(now)
         self._journal.inherit(hello.report)
         self._unpublished = True
         if hello.HasField("start"):
             self._highest_attempt = max(self._highest_attempt, attempt)
-            self._restarts = max(self._restarts, hello.start.restarts, hello.plan.restarts)
+            self._policy.restarts = max(self._policy.restarts, hello.start.restarts, hello.plan.restarts)
             if self._adopted and (self.attempt is None or attempt > self.attempt):
                 self._adopt(attempt, hello.start, now)
             if node.start is None and self.roster.claim(node, hello.start) and hello.HasField("plan"):
@@ -247,16 +246,17 @@ class Job:
         if node.start is None or self.state == Report.WAITING:
             self._post.dismiss(node, 1)
             if node.hosts_supervisor or not self.roster.nodes:
-                self._decide(_parting_plan(node), final=True)
+                self._decide(policy.parting(node), final=True)
                 if watch:
                     self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal or signal.SIGTERM)), now)
             elif leaving.reason:
                 self._post.say(f"{plain(node.name)} has left the job: {plain(leaving.reason)}")
         elif leaving.signal and watch:
-            self._decide(_parting_plan(node), final=False)
+            self._decide(policy.parting(node), final=False)
             self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal)), now)
         elif watch:
-            self._act(self._parting_verdict([node]), watch, now)
+            node.blamed = True
+            self._act(self.roster.parting_verdict([node]), watch, now)
 
     def _obey(self, request: pb.ControlRequest, now: float) -> None:
         watch, state = self._live_watch(), Report.State.Name(self.state).lower()
@@ -276,41 +276,29 @@ class Job:
         elif request.command == pb.ControlRequest.RESTART:
             self._restart_freely("an operator has asked for it", now)
         elif request.command == pb.ControlRequest.STOP:
-            self._decide(
-                pb.Plan(state=Report.STOPPED, exit_status=128 + signal.SIGTERM, text="was stopped by an operator"),
-                final=True,
-            )
+            self._decide(policy.stop(by="an operator"), final=True)
             if watch:
                 self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM)), now)
 
     # Moves between states
 
     def _start_or_end(self, now: float) -> None:
+        overdue = now - self._state_since >= self.spec.join_timeout_s and self._quorum.count < self.spec.min_nodes
+        if self._plan.state not in ENDED and overdue:
+            reason = f"only {self._quorum.count_text} came in {seconds_text(self.spec.join_timeout_s)}"
+            self._decide(policy.failure(reason), final=True)
         if self._plan.state in ENDED:
             self._end(now)
+        elif now < self._deadline:
             return
-        count = sum(node.available for node in self.roster.nodes.values())
-        if count < self.spec.min_nodes:
-            self._enough_since = None
-            if now - self._state_since >= self.spec.join_timeout_s:
-                text = f"failed: only {self._count_text()} came in {seconds_text(self.spec.join_timeout_s)}"
-                self._decide(pb.Plan(state=Report.FAILED, exit_status=1, text=text), final=True)
-                self._end(now)
-                return
-        elif self._enough_since is None:
-            self._enough_since = now
-        # After a fault, training sooner beats training wider.
-        last_call_s = self.spec.last_call_s if self.attempt is None and count < self.spec.max_nodes else 0.0
-        if self._enough_since is not None and now >= max(
-            self._deadline, self._not_before, self._enough_since + last_call_s
-        ):
+        elif self._quorum.is_reached(now, first=self.attempt is None):
             self._start(now)
-        elif now >= self._deadline and self._journal.is_news(text := self._waiting_text(), now, self._state_since):
+        elif self._journal.is_news(text := self._waiting_text(), now, self._state_since):
             self._post.say(text)
 
     def _start(self, now: float) -> None:
         before, chosen = self.roster.members, self.roster.choose()
-        self._journal.note_restart(self._restarts, killed=len(self._killed))
+        self._journal.note_restart(self._policy.restarts, killed=len(self._killed))
         self._highest_attempt += 1
         assert chosen[0].ready is not None
         start = pb.Start(
@@ -318,7 +306,7 @@ class Job:
             nodes=len(chosen),
             world_size=len(chosen) * self.roster.workers,
             store=chosen[0].ready.store,
-            restarts=self._restarts,
+            restarts=self._policy.restarts,
         )
         self.roster.seat(chosen, start)
         self._adopted = False
@@ -332,12 +320,14 @@ class Job:
 
     def _begin_attempt(self, attempt: int, now: float) -> None:
         self.attempt = self._post.attempt = attempt
-        self._attempt_since, self._enough_since = now, None
+        self._attempt_since = now
         self._order, self._plan, self._plan_is_final, self._killed = None, pb.Plan(), False, set()
         sightings = Sightings([node.name for node in self.roster.members], self.roster.workers)
         sightings.held_until = self._held_until
         # Look ids go on from the clock, so that no answer to an earlier supervisor passes for one to us.
-        self.watch = Watch(sightings, self._limits(), first_look_id=int((now + self._journal.unix_offset) * 1000) + 1)
+        self.watch = Watch(
+            sightings, self._policy.limits(), first_look_id=int((now + self._journal.unix_offset) * 1000) + 1
+        )
         self._enter(Report.STARTING, now)
 
     def _supervise(self, watch: Watch, now: float) -> None:
@@ -359,11 +349,11 @@ class Job:
             snapshot = watch.snapshot(now)
             if clash := mismatch.find_in_last_words(snapshot):
                 self._record(clash, Incident.NONE, snapshot, now)
-            self._decide(self._success(), final=True)
+            self._decide(self._policy.success(), final=True)
             self._order_all(pb.SupervisorMessage(teardown=pb.Teardown()), now)
         elif len(ranks.lost_at) == len(self.roster.members):
             self._mind_the_spares(watch, now)
-        elif newcomers := self._newcomers(ranks, now):
+        elif (newcomers := self._quorum.newcomers(now)) and now >= self._held_until and ranks.is_steady:
             self._restart_freely(f"{count_text(newcomers, 'node')} more can join", now)
 
     def _mind_the_spares(self, watch: Watch, now: float) -> None:
@@ -385,20 +375,9 @@ class Job:
         for text in self._journal.remarks(self.attempt or 0, ranks, now):
             self._post.say(text)
 
-    def _newcomers(self, ranks: Sightings, now: float) -> int:
-        """How many spares a job that is below its largest size should be restarted for."""
-        room, roster = self.spec.max_nodes - len(self.roster.members), self.roster
-        if not room or len(roster.nodes) <= len(roster.members) or now < self._held_until:
-            return 0
-        sound = [node for node in roster.spares if node.strikes < STRIKES_TO_SWAP]
-        if not sound or (len(sound) < room and now - sound[-1].arrived_at < _TOGETHER_S):
-            return 0
-        return 0 if ranks.failed or ranks.lost_at or ranks.is_finishing else min(len(sound), room)
-
     def _restart_freely(self, reason: str, now: float) -> None:
         self._post.say(f"restarting, since {reason}. This uses none of --max-restarts.")
-        self._short_attempts = 0
-        self._decide(pb.Plan(), final=False)
+        self._decide(self._policy.free_restart(), final=False)
         self._order_all(pb.SupervisorMessage(fence=pb.Fence()), now)
 
     def _act(self, verdict: Verdict, watch: Watch, now: float) -> None:
@@ -409,25 +388,17 @@ class Job:
             self.roster.members[min(places)].strikes += 1
         if verdict.kind == Incident.NODE:
             for place in places & ranks.lost_at.keys():
-                self._write_off(self.roster.members[place])
+                self.roster.write_off(self.roster.members[place])
         self._order_all(pb.SupervisorMessage(fence=pb.Fence()), now)
 
     def _judge(self, verdict: Verdict, watch: Watch, now: float) -> None:
-        if verdict.scripts_returned:
-            action, plan = Incident.NONE, self._success()
-        elif verdict.in_teardown or self._restarts >= self.spec.max_restarts:
-            action, plan = Incident.FAIL, pb.Plan(state=Report.FAILED, exit_status=1, text="failed")
-        else:
-            action, plan, self._restarts = Incident.RESTART, pb.Plan(), self._restarts + 1
-        self._decide(plan, final=action != Incident.RESTART)
         snapshot = watch.snapshot(now)
+        action, plan = self._policy.judge(verdict, snapshot, now - self._attempt_since)
+        self._decide(plan, final=action != Incident.RESTART)
         self._record(verdict, action, snapshot, now)
-        site = snapshot.ranks[verdict.ranks[0]].site if verdict.kind == Incident.HANG else None
-        self._last_hang = (site.file, site.line) if site else None
-        self._short_attempts = self._short_attempts + 1 if now - self._attempt_since < _SHORT_ATTEMPT_S else 0
 
     def _decide(self, plan: pb.Plan, *, final: bool) -> None:
-        plan.restarts = self._restarts
+        plan.restarts = self._policy.restarts
         self._plan, self._plan_is_final = plan, final
 
     def _order_all(self, order: pb.SupervisorMessage, now: float) -> None:
@@ -443,7 +414,7 @@ class Job:
         assert self._order is not None and self.watch is not None
         for place, lost_at in self.watch.sightings.lost_at.items():
             if now - lost_at >= self.spec.node_timeout_s:
-                self._write_off(self.roster.members[place])
+                self.roster.write_off(self.roster.members[place])
         members = self.roster.members
         if self._order.HasField("fence"):
             if now >= self._deadline or all(node.fenced or node.ready or not node.start for node in members):
@@ -456,56 +427,38 @@ class Job:
     def _finish_teardown(self, watch: Watch, now: float) -> None:
         members = [node for node in self.roster.members if node.start]
         if late := [plain(node.name) for node in members if not node.ready]:
-            text = f"failed: {', '.join(late[:3])} did not confirm that its workers have ended"
-            self._decide(pb.Plan(state=Report.FAILED, exit_status=1, text=text), final=True)
+            reason = f"{', '.join(late[:3])} did not confirm that its workers have ended"
+            self._decide(policy.failure(reason), final=True)
         leavers = [node for node in members if node.leaving]
         signalled = any(node.leaving and node.leaving.signal for node in leavers)
-        if signalled and len(leavers) < len(members) and now < self._state_since + _TOGETHER_S:
+        if signalled and len(leavers) < len(members) and now < self._state_since + TOGETHER_S:
             return
         for node in leavers:
-            if node.leaving and node.leaving.unfit:
-                self._record(self._parting_verdict([node]), Incident.NONE, watch.snapshot(now), now)
+            if node.leaving and node.leaving.unfit and not node.blamed:
+                self._record(self.roster.parting_verdict([node]), Incident.NONE, watch.snapshot(now), now)
         if leavers and not self._plan_is_final:
             self._part_with(leavers, watch, now)
         self._journal.note_teardown(aborted=sum(node.ready.aborted for node in members if node.ready))
         for node in members:
             if node.lost_at is not None:
                 self.roster.remove(node)
-        backoff_s = 0.0 if self._plan.state in ENDED else self._backoff_s()
+        backoff_s = 0.0 if self._plan.state in ENDED else self._policy.backoff_s()
         self._enter(Report.WAITING, now)
         self._deadline = now + backoff_s
         if backoff_s:
             self._post.say(f"attempts keep failing within a minute, so the next starts in {seconds_text(backoff_s)}")
 
     def _part_with(self, leavers: list[Node], watch: Watch, now: float) -> None:
-        """Go on without these nodes if the job can. A scheduler replaces an unfit node, so that is worth a wait."""
-        staying = sum(node.leaving is None for node in self.roster.connected)
-        replaceable = staying > 0 and all(node.leaving and node.leaving.unfit for node in leavers)
+        """Go on without these nodes if the job can."""
         stopped = self._plan.state == Report.STOPPED
-        if (
-            any(node.hosts_supervisor for node in leavers)
-            or (stopped and len(leavers) == len(self.roster.members))
-            or not (staying >= self.spec.min_nodes or replaceable)
-            or (stopped and self._restarts >= self.spec.max_restarts)
-        ):
-            self._decide(_parting_plan(leavers[0]), final=True)
+        meant_for_the_job = stopped and (len(leavers) == len(self.roster.members) or not self._policy.restart_left)
+        if meant_for_the_job or not self._quorum.holds_without(leavers):
+            self._decide(policy.parting(leavers[0]), final=True)
             return
         if stopped:
-            self._judge(self._parting_verdict(leavers), watch, now)
+            self._judge(self.roster.parting_verdict(leavers), watch, now)
         for node in leavers:
             self._post.dismiss(node, 1)
-
-    def _parting_verdict(self, nodes: list[Node]) -> Verdict:
-        assert self.watch is not None and nodes[0].leaving is not None
-        ranks = [rank for node in nodes if node.start for rank in self.watch.sightings.ranks_of(node.start.node_rank)]
-        leaving = nodes[0].leaving
-        why = f"was sent {signal_text(leaving.signal)}" if leaving.signal else f"cannot go on: {plain(leaving.reason)}"
-        return Verdict(Incident.NODE, sorted(ranks), f"{plain(nodes[0].name)} {why}")
-
-    def _write_off(self, node: Node) -> None:
-        """If it returns, it is a stranger with an old attempt to end."""
-        node.start = None
-        self.roster.remove(node)
 
     def _end(self, now: float) -> None:
         self._enter(self._plan.state, now)
@@ -518,43 +471,14 @@ class Job:
     def _enter(self, state: Report.State.ValueType, now: float) -> None:
         self.state, self._state_since = state, now
 
-    def _success(self) -> pb.Plan:
-        after = f" after {count_text(self._restarts, 'restart')}" if self._restarts else ""
-        return pb.Plan(state=Report.SUCCEEDED, text=f"succeeded{after}")
-
-    def _backoff_s(self) -> float:
-        doublings = min(self._short_attempts - 3, 30)
-        return min(2.0**doublings, self.spec.max_backoff_s) if doublings >= 0 else 0.0
-
-    def _limits(self) -> Limits:
-        spec = self.spec
-        return Limits(
-            hang_timeout_s=spec.hang_timeout_s if spec.HasField("hang_timeout_s") else None,
-            busy_timeout_s=spec.busy_timeout_s if spec.HasField("busy_timeout_s") else None,
-            stall_timeout_s=spec.stall_timeout_s if spec.HasField("stall_timeout_s") else None,
-            node_timeout_s=spec.node_timeout_s,
-            restart_left=self._restarts < spec.max_restarts,
-            last_hang=self._last_hang,
-        )
-
-    def _count_text(self) -> str:
-        count, spec = sum(node.available for node in self.roster.nodes.values()), self.spec
-        return f"{count} of {spec.min_nodes if count < spec.min_nodes else spec.max_nodes} nodes"
-
     def _waiting_text(self) -> str:
-        return f"waiting to start: {self._count_text()} have come"
+        return f"waiting to start: {self._quorum.count_text} have come"
 
     def _record(self, verdict: Verdict, action: Incident.Action.ValueType, snapshot: Snapshot, now: float) -> None:
-        self._post.announce(self._journal.open(verdict, action, snapshot, self.attempt or 0, self._restarts, now))
+        self._post.announce(
+            self._journal.open(verdict, action, snapshot, self.attempt or 0, self._policy.restarts, now)
+        )
 
     def _publish(self, now: float) -> None:
         self._unpublished = False
         self._post.publish(self.report(now), now)
-
-
-def _parting_plan(node: Node) -> pb.Plan:
-    leaving = node.leaving or pb.Leaving()
-    if leaving.signal:
-        text = f"was stopped by {signal_text(leaving.signal)}"
-        return pb.Plan(state=Report.STOPPED, exit_status=128 + leaving.signal, text=text)
-    return pb.Plan(state=Report.FAILED, exit_status=1, text=f"failed: {plain(node.name)}: {plain(leaving.reason)}")

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from nccl_supervisor.proto.text import plain
+from nccl_supervisor.proto.text import plain, signal_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.events import RefusedError
+from nccl_supervisor.supervisor.core.verdict import Verdict
 
 MAX_NODES = 4096  # Spares included.
 STRIKES_TO_SWAP = 2
@@ -27,6 +29,7 @@ class Node:
     fenced: bool = False
     lost_at: float | None = None
     leaving: pb.Leaving | None = None
+    blamed: bool = False  # Its leaving has an incident.
     strikes: int = 0  # Hardware-like faults that it has been blamed for.
 
     @property
@@ -63,6 +66,18 @@ class Roster:
     def remove(self, node: Node) -> None:
         if self.nodes.get(node.agent) is node:  # Its agent may have come back as a new node since.
             del self.nodes[node.agent]
+
+    def write_off(self, node: Node) -> None:
+        """If it returns, it is a stranger with an old attempt to end."""
+        node.start = None
+        self.remove(node)
+
+    def parting_verdict(self, nodes: list[Node]) -> Verdict:
+        firsts = sorted(node.start.first_rank for node in nodes if node.start)
+        ranks = [rank for first in firsts for rank in range(first, first + self.workers)]
+        leaving = nodes[0].leaving or pb.Leaving()
+        why = f"was sent {signal_text(leaving.signal)}" if leaving.signal else f"cannot go on: {plain(leaving.reason)}"
+        return Verdict(Incident.NODE, ranks, f"{plain(nodes[0].name)} {why}")
 
     def expect(self, start: pb.Start, now: float) -> None:
         """Make room for the members of an attempt that an earlier supervisor started."""

@@ -38,9 +38,11 @@ class Sightings:
         return {rank for rank, look in self.looks.items() if look.HasField("error") or look.ending.status}
 
     @property
-    def is_finishing(self) -> bool:
-        done = (Heartbeat.DESTROYED, Heartbeat.ENDED)
-        return len(self.running) < len(self.seen) or any(seen.heartbeat.phase in done for seen in self.seen.values())
+    def is_steady(self) -> bool:
+        """Every rank is there, and none has come to the end of its training."""
+        if self.failed or self.lost_at or len(self.running) < len(self.seen):
+            return False
+        return all(seen.heartbeat.phase not in (Heartbeat.DESTROYED, Heartbeat.ENDED) for seen in self.seen.values())
 
     def node_of(self, rank: int) -> str:
         return self.node_names[rank // self.workers]

@@ -61,7 +61,7 @@ class Jobs:
             return self._hosts[spec.id]
         # A job that all its nodes have left does not stand in the way of a new one of its name.
         namesakes = [host for host in self.named(spec.name) if host.outboxes]
-        if not hello.joined and namesakes:
+        if namesakes and not hello.HasField("start"):
             return namesakes[-1]
         if namesakes and not namesakes[-1].started and not (past and past.HasField("exit_status")):
             # New nodes were here first, as when the node that hosts the supervisor has been replaced.

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.sandbox import SCRIPTS
+from support.sandbox import SCRIPTS, free_port
 
 FAKE_GPUS = {"PYTHONPATH": str(SCRIPTS / "fake_nvml"), "CUDA_VISIBLE_DEVICES": "0,1"}
 
@@ -36,6 +36,24 @@ def test_the_check_after_an_incident_finds_a_fatal_xid(sandbox, xid, restarts, s
 
     assert [incident["kind"] for incident in job.report["incidents"]] == ["crash", "node"][: 2 if status else 1]
     assert ("Xid: 79, the GPU has fallen off the bus" in job.stderr) == bool(status)
+
+
+def test_a_node_that_has_waited_is_checked_again_before_it_starts(sandbox):
+    flags = [
+        "--nnodes=2",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+        "--no-python",
+        "sleep",
+        "3600",
+    ]
+    waiting = sandbox.start(*flags, env=FAKE_GPUS)
+    waiting.wait_for(lambda: "nodes have come" in waiting.stderr, "the wait")
+    sandbox.script("lost", "gpu-fault")
+    other = sandbox.run(*flags, env={"CUDA_VISIBLE_DEVICES": ""}, status=1)
+
+    assert [(each["kind"], each["ranks"]) for each in waiting.finish(75).acted_on] == [("node", [0])]
+    assert "cannot go on: GPU 1: GPU is lost" in other.stderr
 
 
 def test_doctor_runs_a_real_all_reduce_and_names_clashing_settings(sandbox):

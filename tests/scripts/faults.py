@@ -12,7 +12,7 @@ import time
 from datetime import timedelta
 
 import psutil
-from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, say, start, step, torch, wait_for_file
+from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, start, step, torch, wait_for_file
 
 import nccl_supervisor
 
@@ -356,7 +356,6 @@ def group_times_out_first():
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=3), group)
     if GUILTY:
         stuck()
-    say(f"timed collective issued at {time.time()}")
     step(group)
 
 
@@ -394,7 +393,6 @@ def cut_link():
         if connection.raddr and connection.raddr.port != store_port:
             with socket.socket(fileno=os.dup(connection.fd)) as link, contextlib.suppress(OSError):
                 link.shutdown(socket.SHUT_RDWR)
-    say(f"link cut at {time.time()}")
 
 
 def everyone_idle():
