@@ -1,4 +1,4 @@
-"""gRPC settings that clients and servers must agree on. Each one avoids a trap in gRPC's defaults."""
+"""The limits and gRPC settings that clients and servers must agree on. Each setting avoids a trap in gRPC's defaults."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_MESSAGE_BYTES = 16 << 20
+MAX_WORKERS = 256  # On one node.
+MAX_NAME = 128
 
 _COMMON = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -13,12 +13,11 @@ from typing import Any
 import click
 
 from nccl_supervisor.proto.text import plain
+from nccl_supervisor.proto.transport import MAX_NAME
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobSpec
 from nccl_supervisor.supervisor.cli import addresses, local_jobs, rendezvous, torchrun, trust, values
 from nccl_supervisor.supervisor.cli.report_file import ReportFile
 from nccl_supervisor.supervisor.cli.values import Duration, our_flag
-
-_MAX_NAME = 128
 
 OUR_FLAGS = [
     our_flag("job", "The job's name. By default --rdzv-id, or the script's name.", metavar="NAME"),
@@ -115,9 +114,9 @@ def _job_spec(flags: Mapping[str, Any], script: str, meeting: rendezvous.Meeting
     made_up = (
         f"job-{meeting.supervisor.port}" if meeting.supervisor and meeting.max_nodes > 1 else f"{stem}-{job_id[:4]}"
     )
-    name = flags["job"] or plain(run_id or made_up)[-_MAX_NAME:]
-    if name != plain(name) or len(name) > _MAX_NAME:
-        raise click.UsageError(f"--job: give a name of at most {_MAX_NAME} printable characters.")
+    name = flags["job"] or plain(run_id or made_up)[-MAX_NAME:]
+    if name != plain(name) or len(name) > MAX_NAME:
+        raise click.UsageError(f"--job: give a name of at most {MAX_NAME} printable characters.")
     return JobSpec(
         id=job_id,
         name=name,

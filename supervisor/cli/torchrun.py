@@ -16,11 +16,10 @@ import click
 
 from nccl_supervisor.agent.devices import count_workers
 from nccl_supervisor.agent.launch import Launch, LogSettings, Streams
+from nccl_supervisor.proto.transport import MAX_WORKERS
 from nccl_supervisor.supervisor.cli import values
 from nccl_supervisor.supervisor.cli.rendezvous import Meeting
 from nccl_supervisor.supervisor.cli.trust import TOKEN_VARIABLE
-
-MAX_WORKERS = 256
 
 
 def _flag(name: str, text: str, *, short: str | None = None, **settings: Any) -> click.Option:

@@ -69,7 +69,7 @@ class Job:
         self._announced_id = spec.id
         self._highest_attempt = -1  # That any node has run.
         self._adopted = True  # We have started no attempt ourselves.
-        self._order: pb.SupervisorMessage | None = None  # Fence, Teardown, Stop or End.
+        self._order: pb.SupervisorMessage | None = None  # Fence, Teardown or Stop.
         self._plan = pb.Plan()
         self._plan_is_final = False  # Otherwise a stop by a signal may turn out to be one node's alone.
         self._state_since = self._attempt_since = now
@@ -203,7 +203,7 @@ class Job:
                 self._resume_teardown(hello.plan, now)
         if node.start is None:
             if hello.HasField("start"):  # A node that was cut off must end its old attempt before anything else.
-                node.ready = None
+                node.ready, node.last_place = None, hello.start.node_rank
                 self._post.send([node], pb.SupervisorMessage(teardown=pb.Teardown()), attempt)
             return
         if self.watch:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 
 from nccl_supervisor.proto.text import plain
+from nccl_supervisor.proto.transport import MAX_NAME, MAX_WORKERS
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello
 from nccl_supervisor.supervisor.core.events import RefusedError
@@ -18,8 +19,6 @@ from nccl_supervisor.supervisor.server.saver import Saver
 
 MAX_JOBS = 256
 MAX_RANKS = 65_536
-MAX_WORKERS = 256
-MAX_NAME = 128
 
 _HISTORY_S = 1.0
 # A job that nobody is connected to is forgotten. If its agents return, their greetings bring it back.

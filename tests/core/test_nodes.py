@@ -123,6 +123,17 @@ def test_a_node_that_returns_ends_its_old_attempt_before_it_joins():
     assert [start.restarts for start in job["b"].starts] == [0, 1]
 
 
+def test_nodes_that_reconnect_between_attempts_keep_their_ranks():
+    job = Cluster(CRASH, CRASH, CRASH, TRAINING, nodes=2, max_restarts=5)
+    job.run(60, until=lambda: "the next starts in 1 s" in "".join(job.log))
+    for letter in "ab":
+        job[letter].disconnect()
+    for letter in "ba":
+        job[letter].connect()
+
+    assert places(job.run(5)) == {"a": 0, "b": 1}
+
+
 def test_a_node_whose_peers_fail_as_it_goes_is_named_without_the_timeout():
     job = Cluster(TRAINING, nodes=2, backend="gloo").run(5)
     job["b"].lose_power()
