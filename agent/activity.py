@@ -22,6 +22,8 @@ _NETWORK_BYTES_PER_S = 1024
 
 _MIN_INTERVAL_S = 0.7  # CPU time comes in ticks of 10 ms.
 _MAX_INTERVAL_S = 5.0
+_IO_TRIES = 10
+_IO_COUNTS = re.compile(r"^(?:rchar|wchar|read_bytes|write_bytes): (\d+)$", re.MULTILINE)
 _HOUSEKEEPING_THREADS = re.compile(r"pt_nccl|NCCL|gloo_tcp_loop|cuda-EvtHandlr")
 
 
@@ -105,15 +107,24 @@ def _usage(tree: Tree, children: Mapping[int, list[psutil.Process]], sockets: Ma
             if process.pid == tree.worker:
                 usage.cpu_s -= _housekeeping_cpu_s(process, tree.our_thread)
             usage.socket_bytes.update({inode: sockets[inode] for inode in _socket_inodes(process.pid) & sockets.keys()})
-            usage.disk_bytes += _disk_bytes(process)
+            usage.disk_bytes += _disk_bytes(process.pid, tree.our_thread if process.pid == tree.worker else 0)
     return usage
 
 
-def _disk_bytes(process: psutil.Process) -> int:
+def _disk_bytes(pid: int, our_thread: int) -> int:
+    """Without our own thread's, which reads source files for the very look that this is measured for."""
+    ours = f"/proc/{pid}/task/{our_thread}/io"
+    for _ in range(_IO_TRIES):
+        before, total, after = _io_bytes(ours), _io_bytes(f"/proc/{pid}/io"), _io_bytes(ours)
+        if before == after:
+            break
+    return total - after
+
+
+def _io_bytes(path: str) -> int:
     # The counts of characters include network file systems; the counts of bytes include memory-mapped files.
-    with contextlib.suppress(AttributeError, RuntimeError, ValueError):  # Some kernels keep no such counts.
-        io = process.io_counters()
-        return int(io.read_chars + io.write_chars + io.read_bytes + io.write_bytes)
+    with contextlib.suppress(OSError):  # Some kernels keep no such counts.
+        return sum(map(int, _IO_COUNTS.findall(Path(path).read_text())))
     return 0
 
 

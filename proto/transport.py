@@ -1,4 +1,4 @@
-"""The limits and gRPC settings that clients and servers must agree on. Each setting avoids a trap in gRPC's defaults."""
+"""The limits and gRPC settings that clients and servers agree on. Each setting avoids a trap in the defaults."""
 
 from __future__ import annotations
 
