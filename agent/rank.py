@@ -52,7 +52,9 @@ class Rank:
         candidates = [each for each in self._attachments if each.pid == self.tree.pid or _has_had_group(each)]
         if candidates:
             return max(reversed(candidates), key=lambda each: (each.connected, _has_had_group(each)))
-        return next((each for each in reversed(self._attachments) if each.connected and each.ended_at is None), None)
+        # One that has gone without last words may have had a group for less than a poll.
+        unended = [each for each in reversed(self._attachments) if each.ended_at is None]
+        return max(unended, key=lambda each: each.connected, default=None)
 
     @property
     def listening(self) -> Attachment | None:

@@ -244,13 +244,14 @@ class Job:
     def _leave(self, node: Node, leaving: pb.Leaving, now: float) -> None:
         node.leaving, watch = leaving, self._live_watch()
         if node.start is None or self.state == Report.WAITING:
-            self._post.dismiss(node, 1)
-            if node.hosts_supervisor or not self.roster.nodes:
+            if node.hosts_supervisor or (len(self.roster.nodes) == 1 and self.state == Report.WAITING):
                 self._decide(policy.parting(node), final=True)
                 if watch:
                     self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal or signal.SIGTERM)), now)
-            elif leaving.reason:
-                self._post.say(f"{plain(node.name)} has left the job: {plain(leaving.reason)}")
+            else:
+                self._post.dismiss(node, 1)
+                if leaving.reason:
+                    self._post.say(f"{plain(node.name)} has left the job: {plain(leaving.reason)}")
         elif leaving.signal and watch:
             self._decide(policy.parting(node), final=False)
             self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal)), now)

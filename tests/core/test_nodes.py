@@ -175,6 +175,16 @@ def test_otherwise_a_signal_stops_the_job(spares, signalled):
     assert (outcome(job.run_to_end()), job.incidents) == (("stopped", 0, 143), [])
 
 
+def test_a_signal_to_a_spare_that_hosts_the_supervisor_stops_the_job_before_it_goes():
+    job = Cluster(TRAINING, nodes=2).run(1)
+    host = job.add_node(hosts_supervisor=True)
+    job.run(1)
+    host.leave(signal=signal.SIGTERM)
+
+    assert outcome(job.run_to_end()) == ("stopped", 0, 143)
+    assert host.notices[-1] == "job job was stopped by SIGTERM"
+
+
 def test_an_unfit_node_is_recorded_and_its_replacement_awaited():
     job = Cluster(CRASH, nodes=2).run(1)
     job["a"].ignores = {"teardown"}
