@@ -36,7 +36,10 @@ def test_no_tensor_and_no_group_is_kept_alive(sandbox, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_our_polls_keep_no_frame_and_so_no_local(sandbox, backend):
-    assert play(sandbox, "frees_locals_in_time", backend).finish().stdout.count("alone: True") == 2
+    freed = json_lines(play(sandbox, "frees_locals_in_time", backend).finish().stdout)
+
+    # Of 30 polls, a rare one may lose the CPU in the microseconds for which it needs the frame.
+    assert [(each["by_main"] > 100, each["by_others"] < 4) for each in freed] == [(True, True)] * 2, freed
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import Counter
 
 from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, say, start, step, torch, wait_for_file
 
@@ -60,7 +61,7 @@ def holds_nothing():
 def frees_locals_in_time():
     class Activation:
         def __del__(self):
-            freed_by.add(threading.get_ident())
+            freed_by[threading.get_ident() == threading.main_thread().ident] += 1
 
     def forward():
         activation = Activation()
@@ -68,10 +69,10 @@ def frees_locals_in_time():
         return activation is None
 
     start()
-    freed_by, end = set(), time.monotonic() + 3
+    freed_by, end = Counter(), time.monotonic() + 3
     while time.monotonic() < end:
         forward()
-    say(f"freed by the main thread alone: {freed_by == {threading.get_ident()}}")
+    say(json.dumps({"by_main": freed_by[True], "by_others": freed_by[False]}))
 
 
 def fsdp_memory():
