@@ -74,6 +74,12 @@ class Report(google.protobuf.message.Message):
     RESTARTS_FIELD_NUMBER: builtins.int
     SPARES_FIELD_NUMBER: builtins.int
     HELD_S_FIELD_NUMBER: builtins.int
+    ATTEMPTS_FIELD_NUMBER: builtins.int
+    UPDATED_AT_FIELD_NUMBER: builtins.int
+    TRAINING_S_FIELD_NUMBER: builtins.int
+    LOST_S_FIELD_NUMBER: builtins.int
+    LONGEST_WAIT_S_FIELD_NUMBER: builtins.int
+    ESCORTED_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Of this format: 1."""
     job: builtins.str
@@ -94,6 +100,16 @@ class Report(google.protobuf.message.Message):
     """How many of `max_restarts` are used."""
     held_s: builtins.float
     """How much longer an operator's hold lasts."""
+    updated_at: builtins.float
+    """Unix time at which this report was made. It stands still once the job has ended."""
+    training_s: builtins.float
+    """Time in which every rank had been through a collective and no fault had begun."""
+    lost_s: builtins.float
+    """The sum of the incidents' `lost_s`."""
+    longest_wait_s: builtins.float
+    """The age of the longest wait that a timeout is running for, or would be but for a pause."""
+    escorted: builtins.bool
+    """Another launcher starts the workers, and owns their restarts."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]: ...
     @property
@@ -105,6 +121,10 @@ class Report(google.protobuf.message.Message):
     @property
     def spares(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The nodes that wait for a place."""
+
+    @property
+    def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AttemptSpan]:
+        """The last 1,000, oldest first."""
 
     def __init__(
         self,
@@ -124,12 +144,51 @@ class Report(google.protobuf.message.Message):
         restarts: builtins.int = ...,
         spares: collections.abc.Iterable[builtins.str] | None = ...,
         held_s: builtins.float = ...,
+        attempts: collections.abc.Iterable[global___AttemptSpan] | None = ...,
+        updated_at: builtins.float = ...,
+        training_s: builtins.float = ...,
+        lost_s: builtins.float = ...,
+        longest_wait_s: builtins.float = ...,
+        escorted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "error_handling", b"error_handling", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "version", b"version", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "training_s", b"training_s", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___Report = Report
+
+@typing.final
+class AttemptSpan(google.protobuf.message.Message):
+    """The times of one attempt, as Unix time on the supervisor's clock."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    STARTED_AT_FIELD_NUMBER: builtins.int
+    TRAINING_AT_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
+    attempt: builtins.int
+    started_at: builtins.float
+    training_at: builtins.float
+    """When every rank had been through a collective."""
+    ended_at: builtins.float
+    """When its fault began, or else when it was told to end."""
+    def __init__(
+        self,
+        *,
+        attempt: builtins.int = ...,
+        started_at: builtins.float = ...,
+        training_at: builtins.float | None = ...,
+        ended_at: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_training_at", b"_training_at", "ended_at", b"ended_at", "training_at", b"training_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_training_at", b"_training_at", "attempt", b"attempt", "ended_at", b"ended_at", "started_at", b"started_at", "training_at", b"training_at"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_training_at", b"_training_at"]) -> typing.Literal["training_at"] | None: ...
+
+global___AttemptSpan = AttemptSpan
 
 @typing.final
 class RankStatus(google.protobuf.message.Message):
@@ -295,6 +354,9 @@ class Incident(google.protobuf.message.Message):
     AT_FIELD_NUMBER: builtins.int
     RECOVERY_S_FIELD_NUMBER: builtins.int
     ABORTED_FIELD_NUMBER: builtins.int
+    PHASES_FIELD_NUMBER: builtins.int
+    LOST_S_FIELD_NUMBER: builtins.int
+    RECORDER_DUMPS_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     kind: global___Incident.Kind.ValueType
     action: global___Incident.Action.ValueType
@@ -310,6 +372,12 @@ class Incident(google.protobuf.message.Message):
     """From the verdict until every rank of the next attempt had been through a collective."""
     aborted: builtins.int
     """How many ranks aborted their NCCL communicators before they were killed."""
+    lost_s: builtins.float
+    """From the fault's beginning until training again, the job's end or now. Work that is done again from the last
+    checkpoint is not counted.
+    """
+    recorder_dumps: builtins.str
+    """The folder in which each node has kept its ranks' Flight Recorder dumps, for torchfrtrace. Empty if none did."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks at fault, in order. Empty if the evidence names none."""
@@ -319,6 +387,10 @@ class Incident(google.protobuf.message.Message):
     @property
     def details(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """A line for each side of the fault, with its call site."""
+
+    @property
+    def phases(self) -> global___Phases:
+        """Set if the incident was acted on."""
 
     def __init__(
         self,
@@ -335,12 +407,66 @@ class Incident(google.protobuf.message.Message):
         at: builtins.float = ...,
         recovery_s: builtins.float | None = ...,
         aborted: builtins.int = ...,
+        phases: global___Phases | None = ...,
+        lost_s: builtins.float = ...,
+        recorder_dumps: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "recovery_s", b"recovery_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "outcome", b"outcome", "ranks", b"ranks", "recovery_s", b"recovery_s", "summary", b"summary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "phases", b"phases", "recovery_s", b"recovery_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_s", b"_recovery_s"]) -> typing.Literal["recovery_s"] | None: ...
 
 global___Incident = Incident
+
+@typing.final
+class Phases(google.protobuf.message.Message):
+    """Where an incident's time went, in order. A phase is unset until it is over."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DETECT_S_FIELD_NUMBER: builtins.int
+    COLLECT_S_FIELD_NUMBER: builtins.int
+    ABORT_S_FIELD_NUMBER: builtins.int
+    KILL_S_FIELD_NUMBER: builtins.int
+    START_S_FIELD_NUMBER: builtins.int
+    FIRST_COLLECTIVE_S_FIELD_NUMBER: builtins.int
+    detect_s: builtins.float
+    """From the fault's beginning until it was proved or timed out."""
+    collect_s: builtins.float
+    """Gathering the evidence."""
+    abort_s: builtins.float
+    """Fencing the workers, with any save that they first finished, and aborting their communicators."""
+    kill_s: builtins.float
+    """Until their processes were gone."""
+    start_s: builtins.float
+    """Until every rank had a process again, with any back-off or wait for nodes."""
+    first_collective_s: builtins.float
+    """Until every rank had been through a collective."""
+    def __init__(
+        self,
+        *,
+        detect_s: builtins.float | None = ...,
+        collect_s: builtins.float | None = ...,
+        abort_s: builtins.float | None = ...,
+        kill_s: builtins.float | None = ...,
+        start_s: builtins.float | None = ...,
+        first_collective_s: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_abort_s", b"_abort_s", "_collect_s", b"_collect_s", "_detect_s", b"_detect_s", "_first_collective_s", b"_first_collective_s", "_kill_s", b"_kill_s", "_start_s", b"_start_s", "abort_s", b"abort_s", "collect_s", b"collect_s", "detect_s", b"detect_s", "first_collective_s", b"first_collective_s", "kill_s", b"kill_s", "start_s", b"start_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_abort_s", b"_abort_s", "_collect_s", b"_collect_s", "_detect_s", b"_detect_s", "_first_collective_s", b"_first_collective_s", "_kill_s", b"_kill_s", "_start_s", b"_start_s", "abort_s", b"abort_s", "collect_s", b"collect_s", "detect_s", b"detect_s", "first_collective_s", b"first_collective_s", "kill_s", b"kill_s", "start_s", b"start_s"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_abort_s", b"_abort_s"]) -> typing.Literal["abort_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_collect_s", b"_collect_s"]) -> typing.Literal["collect_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_detect_s", b"_detect_s"]) -> typing.Literal["detect_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_first_collective_s", b"_first_collective_s"]) -> typing.Literal["first_collective_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_kill_s", b"_kill_s"]) -> typing.Literal["kill_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_start_s", b"_start_s"]) -> typing.Literal["start_s"] | None: ...
+
+global___Phases = Phases
 
 @typing.final
 class Evidence(google.protobuf.message.Message):
