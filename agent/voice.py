@@ -33,9 +33,11 @@ class Voice:
         self.hello.ClearField("plan")
 
     def keep(self, report: Report) -> None:
-        """Only the incidents are of use to a new supervisor, and their evidence from one node is enough."""
+        """Only the past is of use to a new supervisor, and their evidence from one node is enough."""
         kept = self.hello.report
-        kept.CopyFrom(Report(id=report.id, started_at=report.started_at, incidents=report.incidents))
+        kept.CopyFrom(
+            Report(id=report.id, started_at=report.started_at, attempts=report.attempts, incidents=report.incidents)
+        )
         for incident in kept.incidents if self.hello.start.node_rank else ():
             incident.ClearField("evidence")
 

@@ -656,17 +656,21 @@ class Exit(google.protobuf.message.Message):
 
     STATUS_FIELD_NUMBER: builtins.int
     OUT_OF_MEMORY_FIELD_NUMBER: builtins.int
+    STATUS_UNKNOWN_FIELD_NUMBER: builtins.int
     status: builtins.int
     """The exit status, or minus the signal's number."""
     out_of_memory: builtins.str
     """The evidence that it was killed for want of memory, if there is any."""
+    status_unknown: builtins.bool
+    """The worker was another launcher's child and went without a word. `status` is then 0."""
     def __init__(
         self,
         *,
         status: builtins.int = ...,
         out_of_memory: builtins.str = ...,
+        status_unknown: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["out_of_memory", b"out_of_memory", "status", b"status"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["out_of_memory", b"out_of_memory", "status", b"status", "status_unknown", b"status_unknown"]) -> None: ...
 
 global___Exit = Exit
 
@@ -693,6 +697,7 @@ class RankObservation(google.protobuf.message.Message):
     DIED_IN_NATIVE_THREAD_FIELD_NUMBER: builtins.int
     WRAPPED_FIELD_NUMBER: builtins.int
     PYTHON_GONE_FIELD_NUMBER: builtins.int
+    SIGNALLED_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     silent: builtins.bool
@@ -712,6 +717,8 @@ class RankObservation(google.protobuf.message.Message):
     """The worker's Python is the child of a wrapper, such as a shell script, whose status is the rank's."""
     python_gone: builtins.bool
     """That Python has ended, and the wrapper lives on."""
+    signalled: builtins.bool
+    """Another launcher has told it to stop."""
     @property
     def heartbeat(self) -> global___Heartbeat:
         """Absent while the rank is unwatched."""
@@ -752,9 +759,10 @@ class RankObservation(google.protobuf.message.Message):
         died_in_native_thread: builtins.bool = ...,
         wrapped: builtins.bool = ...,
         python_gone: builtins.bool = ...,
+        signalled: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "signalled", b"signalled", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ended_s", b"_ended_s"]) -> typing.Literal["ended_s"] | None: ...
 
 global___RankObservation = RankObservation

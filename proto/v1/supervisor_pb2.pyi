@@ -80,6 +80,7 @@ class Hello(google.protobuf.message.Message):
     START_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
+    SIDECAR_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """Made up at launch. It tells two agents on one machine apart, and a reconnection from a new node."""
     node: builtins.str
@@ -93,6 +94,8 @@ class Hello(google.protobuf.message.Message):
     """The supervisor runs in the same process, and ends with it."""
     joined: builtins.bool
     """It has had a Welcome, so `job.id` is the id that all nodes share rather than a proposal."""
+    sidecar: builtins.bool
+    """It watches workers whose launcher it did not start, and so cannot stop."""
     @property
     def job(self) -> global___JobSpec: ...
     @property
@@ -119,9 +122,10 @@ class Hello(google.protobuf.message.Message):
         start: global___Start | None = ...,
         plan: global___Plan | None = ...,
         report: nccl_supervisor.proto.v1.report_pb2.Report | None = ...,
+        sidecar: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "job", b"job", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "agent_id", b"agent_id", "hosts_supervisor", b"hosts_supervisor", "job", b"job", "joined", b"joined", "node", b"node", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "start", b"start", "wants_report", b"wants_report", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "agent_id", b"agent_id", "hosts_supervisor", b"hosts_supervisor", "job", b"job", "joined", b"joined", "node", b"node", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "sidecar", b"sidecar", "start", b"start", "wants_report", b"wants_report", "workers", b"workers"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_node_rank", b"_node_rank"]) -> typing.Literal["node_rank"] | None: ...
 
 global___Hello = Hello
@@ -147,6 +151,7 @@ class JobSpec(google.protobuf.message.Message):
     NODE_TIMEOUT_S_FIELD_NUMBER: builtins.int
     JOIN_TIMEOUT_S_FIELD_NUMBER: builtins.int
     LAST_CALL_S_FIELD_NUMBER: builtins.int
+    ESCORTED_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     min_nodes: builtins.int
@@ -162,6 +167,8 @@ class JobSpec(google.protobuf.message.Message):
     join_timeout_s: builtins.float
     """How long to wait for `min_nodes`, and then, before the first attempt, for `max_nodes`."""
     last_call_s: builtins.float
+    escorted: builtins.bool
+    """Another launcher starts the workers. The job's size and budget then come with each attempt, in an Offer."""
     def __init__(
         self,
         *,
@@ -178,9 +185,10 @@ class JobSpec(google.protobuf.message.Message):
         node_timeout_s: builtins.float = ...,
         join_timeout_s: builtins.float = ...,
         last_call_s: builtins.float = ...,
+        escorted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "hang_timeout_s", b"hang_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "node_timeout_s", b"node_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "escorted", b"escorted", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "node_timeout_s", b"node_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
@@ -199,10 +207,13 @@ class Observations(google.protobuf.message.Message):
     RANKS_FIELD_NUMBER: builtins.int
     LOOK_ID_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
+    LOADING_STANDBYS_FIELD_NUMBER: builtins.int
     look_id: builtins.int
     """The last LookRequest that the node has finished answering."""
     serial: builtins.int
     """Counts this agent's messages, so that one from a broken stream cannot replace a newer one."""
+    loading_standbys: builtins.bool
+    """The node's standbys are loading, which may slow its ranks."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.observation_pb2.RankObservation]: ...
     def __init__(
@@ -211,8 +222,9 @@ class Observations(google.protobuf.message.Message):
         ranks: collections.abc.Iterable[nccl_supervisor.proto.v1.observation_pb2.RankObservation] | None = ...,
         look_id: builtins.int = ...,
         serial: builtins.int = ...,
+        loading_standbys: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["look_id", b"look_id", "ranks", b"ranks", "serial", b"serial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["loading_standbys", b"loading_standbys", "look_id", b"look_id", "ranks", b"ranks", "serial", b"serial"]) -> None: ...
 
 global___Observations = Observations
 
@@ -237,13 +249,24 @@ class Ready(google.protobuf.message.Message):
     STORE_FIELD_NUMBER: builtins.int
     ABORTED_FIELD_NUMBER: builtins.int
     GAVE_UP_FIELD_NUMBER: builtins.int
+    ABORT_S_FIELD_NUMBER: builtins.int
+    RECORDER_DUMPS_FIELD_NUMBER: builtins.int
+    OFFER_FIELD_NUMBER: builtins.int
     aborted: builtins.int
     """How many ranks of the last attempt aborted their communicators."""
     gave_up: builtins.str
     """Why it ended the last attempt by itself, while no supervisor answered."""
+    abort_s: builtins.float
+    """How long the abort took."""
+    recorder_dumps: builtins.str
+    """The folder in which it keeps the last attempt's Flight Recorder dumps, if it has any."""
     @property
     def store(self) -> global___Address:
         """Where the next attempt's store listens if this node comes first."""
+
+    @property
+    def offer(self) -> global___Offer:
+        """In an escorted job. The agent sends Ready again whenever this changes."""
 
     def __init__(
         self,
@@ -251,11 +274,48 @@ class Ready(google.protobuf.message.Message):
         store: global___Address | None = ...,
         aborted: builtins.int = ...,
         gave_up: builtins.str = ...,
+        abort_s: builtins.float = ...,
+        recorder_dumps: builtins.str = ...,
+        offer: global___Offer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["store", b"store"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["aborted", b"aborted", "gave_up", b"gave_up", "store", b"store"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["offer", b"offer", "store", b"store"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["abort_s", b"abort_s", "aborted", b"aborted", "gave_up", b"gave_up", "offer", b"offer", "recorder_dumps", b"recorder_dumps", "store", b"store"]) -> None: ...
 
 global___Ready = Ready
+
+@typing.final
+class Offer(google.protobuf.message.Message):
+    """Workers that another launcher has started, and that belong to no attempt yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_RANK_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    STORE_PORT_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    MAX_RESTARTS_FIELD_NUMBER: builtins.int
+    first_rank: builtins.int
+    workers: builtins.int
+    world_size: builtins.int
+    store_port: builtins.int
+    """MASTER_PORT, or 0. The nodes of one attempt agree on it."""
+    restarts: builtins.int
+    """By the launcher's own count, which differs from node to node."""
+    max_restarts: builtins.int
+    def __init__(
+        self,
+        *,
+        first_rank: builtins.int = ...,
+        workers: builtins.int = ...,
+        world_size: builtins.int = ...,
+        store_port: builtins.int = ...,
+        restarts: builtins.int = ...,
+        max_restarts: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_rank", b"first_rank", "max_restarts", b"max_restarts", "restarts", b"restarts", "store_port", b"store_port", "workers", b"workers", "world_size", b"world_size"]) -> None: ...
+
+global___Offer = Offer
 
 @typing.final
 class Address(google.protobuf.message.Message):
@@ -284,19 +344,25 @@ class Leaving(google.protobuf.message.Message):
     SIGNAL_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     UNFIT_FIELD_NUMBER: builtins.int
+    EXIT_STATUS_FIELD_NUMBER: builtins.int
     signal: builtins.int
     """The signal that stopped it, or 0 and the reason."""
     reason: builtins.str
     unfit: builtins.bool
     """It failed its health check, so another node may do."""
+    exit_status: builtins.int
+    """In an escorted job, where Leaving says that the other launcher has ended: its exit status, if known."""
     def __init__(
         self,
         *,
         signal: builtins.int = ...,
         reason: builtins.str = ...,
         unfit: builtins.bool = ...,
+        exit_status: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason", "signal", b"signal", "unfit", b"unfit"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "reason", b"reason", "signal", b"signal", "unfit", b"unfit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___Leaving = Leaving
 
@@ -418,6 +484,8 @@ class Start(google.protobuf.message.Message):
     STORE_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     ID_FIELD_NUMBER: builtins.int
+    NODE_SIZES_FIELD_NUMBER: builtins.int
+    MAX_RESTARTS_FIELD_NUMBER: builtins.int
     node_rank: builtins.int
     nodes: builtins.int
     first_rank: builtins.int
@@ -426,8 +494,13 @@ class Start(google.protobuf.message.Message):
     """The restarts used. Attempts for a new node, or at an operator's word, use none."""
     id: builtins.str
     """Tells this attempt from one of the same number that another supervisor started."""
+    max_restarts: builtins.int
     @property
     def store(self) -> global___Address: ...
+    @property
+    def node_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In an escorted job: the workers of each node, and the other launcher's budget."""
+
     def __init__(
         self,
         *,
@@ -438,9 +511,11 @@ class Start(google.protobuf.message.Message):
         store: global___Address | None = ...,
         restarts: builtins.int = ...,
         id: builtins.str = ...,
+        node_sizes: collections.abc.Iterable[builtins.int] | None = ...,
+        max_restarts: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["store", b"store"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["first_rank", b"first_rank", "id", b"id", "node_rank", b"node_rank", "nodes", b"nodes", "restarts", b"restarts", "store", b"store", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_rank", b"first_rank", "id", b"id", "max_restarts", b"max_restarts", "node_rank", b"node_rank", "node_sizes", b"node_sizes", "nodes", b"nodes", "restarts", b"restarts", "store", b"store", "world_size", b"world_size"]) -> None: ...
 
 global___Start = Start
 
@@ -509,6 +584,7 @@ class Stop(google.protobuf.message.Message):
 
     SIGNAL_FIELD_NUMBER: builtins.int
     signal: builtins.int
+    """0 if another launcher has signalled its workers: those are left to it."""
     def __init__(
         self,
         *,

@@ -1,43 +1,36 @@
 """Recovery: the state machine of one job.
 
-    WAITING --enough nodes are ready, and any back-off is over--> STARTING --every rank has a process--> RUNNING
+    WAITING --the nodes are ready for an attempt--> STARTING --every rank has a process--> RUNNING
     WAITING --an agent greets us with an attempt that an earlier supervisor started--> STARTING
     STARTING, RUNNING --a verdict, a new node, or an operator's restart--> STOPPING: Fence, then Teardown
     STARTING, RUNNING --every rank has exited with 0--> STOPPING: Teardown
     STARTING, RUNNING --a signal to a node, or an operator's stop--> STOPPING: Stop
-    STOPPING --every member is ready or written off--> WAITING, SUCCEEDED, FAILED or STOPPED
+    STOPPING --every member is ready or written off--> WAITING --> SUCCEEDED, FAILED or STOPPED
 
 A stage ends when every member has answered, or at its deadline. The order in force is sent again to a node that
 reconnects, so no message needs to arrive exactly once. Each order carries the plan for what follows, and agents
 keep it, so a supervisor that starts afresh needs no state of its own.
+
+When an attempt begins and when the job ends depends on who starts the workers: see `launched` and `escorted`.
 """
 
 from __future__ import annotations
 
+import abc
 import math
-import signal
 
-from nccl_supervisor.proto.text import count_text, plain, seconds_text
+from nccl_supervisor.proto.text import plain, seconds_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
-from nccl_supervisor.supervisor.core import policy, reporting
+from nccl_supervisor.supervisor.core import reporting
 from nccl_supervisor.supervisor.core.courier import Courier
-from nccl_supervisor.supervisor.core.events import (
-    Action,
-    Event,
-    Heard,
-    LookWanted,
-    Lost,
-    Ordered,
-    RefusedError,
-)
-from nccl_supervisor.supervisor.core.journal import Journal, change_of_members
+from nccl_supervisor.supervisor.core.events import Action, Event, Heard, LookWanted, Lost, Ordered, RefusedError
+from nccl_supervisor.supervisor.core.journal import Journal
+from nccl_supervisor.supervisor.core.layout import Layout
 from nccl_supervisor.supervisor.core.policy import Policy
-from nccl_supervisor.supervisor.core.quorum import TOGETHER_S, Quorum
 from nccl_supervisor.supervisor.core.roster import Node, Roster
 from nccl_supervisor.supervisor.core.rules import mismatch
 from nccl_supervisor.supervisor.core.sightings import Sightings
-from nccl_supervisor.supervisor.core.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.verdict import Verdict
 from nccl_supervisor.supervisor.core.watch import Watch, countdown_text
 
@@ -49,10 +42,8 @@ _TICK_S = 0.5
 _FENCE_S = 10.0
 _TEARDOWN_S = 180.0
 
-_SPARE = "the job has all its nodes, so this one waits as a spare"
 
-
-class Job:
+class Job(abc.ABC):
     def __init__(
         self, spec: pb.JobSpec, workers: int, now: float, unix_time: float, past: Report | None = None
     ) -> None:
@@ -62,17 +53,17 @@ class Job:
         self.attempt: int | None = None
         self.watch: Watch | None = None
         self.roster = Roster(spec, workers)
-        self._quorum = Quorum(spec, self.roster, now)
         self._policy = Policy(spec)
         self._post = Courier(self.roster)
         self._journal = Journal(spec, now, unix_time)
+        self._timeline = self._journal.timeline
         self._announced_id = spec.id
         self._highest_attempt = -1  # That any node has run.
         self._adopted = True  # We have started no attempt ourselves.
         self._order: pb.SupervisorMessage | None = None  # Fence, Teardown or Stop.
         self._plan = pb.Plan()
         self._plan_is_final = False  # Otherwise a stop by a signal may turn out to be one node's alone.
-        self._state_since = self._attempt_since = now
+        self._state_since = self._attempt_since = self._ordered_at = now
         self._deadline = now  # Of the stage, or of the back-off.
         self._held_until = -math.inf
         self._killed: set[int] = set()
@@ -122,7 +113,7 @@ class Job:
         ranks = self.watch.sightings if self.watch else None
         diagnosis = watch.diagnosis(now) if (watch := self._live_watch()) else None
         modes = {seen.heartbeat.error_handling for seen in ranks.seen.values()} if ranks else set()
-        waits = [countdown_text(countdown) for countdown in diagnosis.countdowns[:8]] if diagnosis else []
+        countdowns = diagnosis.countdowns if diagnosis else []
         report = Report(
             version=REPORT_VERSION,
             job=self.spec.name,
@@ -131,14 +122,15 @@ class Job:
             attempt=self.attempt or 0,
             restarts=self._policy.restarts,
             max_restarts=self.spec.max_restarts,
-            started_at=self._journal.started_at,
             spares=[] if self.state == Report.WAITING else [node.name for node in self.roster.spares],
-            incidents=self._journal.incidents,
             exit_status=self._plan.exit_status if self.state in ENDED else None,
             error_handling=", ".join(sorted(modes - {""})),
-            waits=[self._waiting_text()] if self.state == Report.WAITING else waits,
+            waits=[self._waiting_text()] if self.state == Report.WAITING else map(countdown_text, countdowns[:8]),
+            longest_wait_s=max((countdown.waited_s for countdown in countdowns), default=0.0),
             held_s=max(self._held_until - now, 0.0),
+            escorted=self.spec.escorted,
         )
+        self._timeline.add_to(report, self._journal.incidents, now)
         if ranks:
             reporting.add_ranks(report, ranks, diagnosis, self._killed)
         return report
@@ -149,6 +141,34 @@ class Job:
     def _milestones(self) -> object:
         return self.state, self.attempt, self._journal.count
 
+    # What depends on who starts the workers
+
+    @abc.abstractmethod
+    def _start_or_end(self, now: float) -> None:
+        """Called at each event between attempts."""
+
+    @abc.abstractmethod
+    def _waiting_text(self) -> str: ...
+
+    @abc.abstractmethod
+    def _leave(self, node: Node, now: float) -> None:
+        """`node.leaving` has just been set."""
+
+    @abc.abstractmethod
+    def _restart(self, now: float) -> None:
+        """At an operator's word, like `_stop`."""
+
+    @abc.abstractmethod
+    def _stop(self, now: float) -> None: ...
+
+    @abc.abstractmethod
+    def _review_members(self, watch: Watch, now: float) -> None:
+        """Called at each event while the attempt runs without a verdict."""
+
+    @abc.abstractmethod
+    def _finish_teardown(self, watch: Watch, now: float) -> None:
+        """Every member has answered the last stage, or its time is up. Must call `_await_next_attempt` in the end."""
+
     # What agents and operators say
 
     def _hear(self, agent: str, message: pb.AgentMessage, now: float) -> None:
@@ -158,7 +178,8 @@ class Job:
         elif node is None or self.state in ENDED:
             return  # It has been told to go.
         elif kind == "leaving":
-            self._leave(node, message.leaving, now)
+            node.leaving = message.leaving
+            self._leave(node, now)
         elif node.start is None:
             if kind == "ready":
                 self._take_spare(node, message.ready)
@@ -190,8 +211,6 @@ class Job:
         if self.state in ENDED:
             self._post.dismiss(node, self._plan.exit_status)
             return
-        if hello.joined and self._adopted and len(self.roster.nodes) == 1:
-            self._quorum.regroup(now)
         self._journal.inherit(hello.report)
         self._unpublished = True
         if hello.HasField("start"):
@@ -218,7 +237,7 @@ class Job:
             if node.agent and node.start and not node.ready:
                 self._post.send([node], pb.SupervisorMessage(teardown=pb.Teardown()))
         self.roster.expect(start, now)
-        self._begin_attempt(attempt, now)
+        self._begin_attempt(attempt, start, now)
         assert self.watch is not None
         for place in range(start.nodes):
             self.watch.lose(place, now)
@@ -230,8 +249,6 @@ class Job:
             self._order_all(stop if plan.state == Report.STOPPED else pb.SupervisorMessage(fence=pb.Fence()), now)
 
     def _take_spare(self, node: Node, ready: pb.Ready) -> None:
-        if node.ready is None and self.state != Report.WAITING and len(self.roster.members) == self.spec.max_nodes:
-            self._post.say(_SPARE, [node])
         node.ready, self._unpublished = ready, True
 
     def _lose(self, node: Node, now: float) -> None:
@@ -240,24 +257,6 @@ class Job:
             self.roster.remove(node)
         elif self.watch:
             self.watch.lose(node.start.node_rank, now)
-
-    def _leave(self, node: Node, leaving: pb.Leaving, now: float) -> None:
-        node.leaving, watch = leaving, self._live_watch()
-        if node.start is None or self.state == Report.WAITING:
-            if node.hosts_supervisor or (len(self.roster.nodes) == 1 and self.state == Report.WAITING):
-                self._decide(policy.parting(node), final=True)
-                if watch:
-                    self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal or signal.SIGTERM)), now)
-            else:
-                self._post.dismiss(node, 1)
-                if leaving.reason:
-                    self._post.say(f"{plain(node.name)} has left the job: {plain(leaving.reason)}")
-        elif leaving.signal and watch:
-            self._decide(policy.parting(node), final=False)
-            self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal)), now)
-        elif watch:
-            node.blamed = True
-            self._act(self.roster.parting_verdict([node]), watch, now)
 
     def _obey(self, request: pb.ControlRequest, now: float) -> None:
         watch, state = self._live_watch(), Report.State.Name(self.state).lower()
@@ -275,59 +274,32 @@ class Job:
                 else "no longer on hold"
             )
         elif request.command == pb.ControlRequest.RESTART:
-            self._restart_freely("an operator has asked for it", now)
+            self._restart(now)
         elif request.command == pb.ControlRequest.STOP:
-            self._decide(policy.stop(by="an operator"), final=True)
-            if watch:
-                self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM)), now)
+            self._stop(now)
 
     # Moves between states
 
-    def _start_or_end(self, now: float) -> None:
-        overdue = now - self._state_since >= self.spec.join_timeout_s and self._quorum.count < self.spec.min_nodes
-        if self._plan.state not in ENDED and overdue:
-            reason = f"only {self._quorum.count_text} came in {seconds_text(self.spec.join_timeout_s)}"
-            self._decide(policy.failure(reason), final=True)
-        if self._plan.state in ENDED:
-            self._end(now)
-        elif now < self._deadline:
-            return
-        elif self._quorum.is_reached(now, first=self.attempt is None):
-            self._start(now)
-        elif self._journal.is_news(text := self._waiting_text(), now, self._state_since):
-            self._post.say(text)
-
-    def _start(self, now: float) -> None:
-        before, chosen = self.roster.members, self.roster.choose()
-        self._journal.note_restart(self._policy.restarts, killed=len(self._killed))
+    def _start(self, chosen: list[Node], start: pb.Start, now: float) -> None:
+        self._journal.note_restart(start.restarts, killed=len(self._killed))
         self._highest_attempt += 1
-        assert chosen[0].ready is not None
-        start = pb.Start(
-            id=f"{self._highest_attempt}@{now + self._journal.unix_offset:.6f}",
-            nodes=len(chosen),
-            world_size=len(chosen) * self.roster.workers,
-            store=chosen[0].ready.store,
-            restarts=self._policy.restarts,
-        )
+        start.id = f"{self._highest_attempt}@{now + self._timeline.unix_offset:.6f}"
         self.roster.seat(chosen, start)
         self._adopted = False
-        self._begin_attempt(self._highest_attempt, now)
+        self._begin_attempt(self._highest_attempt, start, now)
         for node in chosen:
             self._post.send([node], pb.SupervisorMessage(start=node.start))
-        if text := change_of_members(self._highest_attempt, before, chosen):
-            self._post.say(text)
-        newly_spare = [node for node in self.roster.spares if not before or node in before]
-        self._post.say(_SPARE, newly_spare)
 
-    def _begin_attempt(self, attempt: int, now: float) -> None:
+    def _begin_attempt(self, attempt: int, start: pb.Start, now: float) -> None:
         self.attempt = self._post.attempt = attempt
         self._attempt_since = now
+        self._timeline.begin_attempt(attempt, now)
         self._order, self._plan, self._plan_is_final, self._killed = None, pb.Plan(), False, set()
-        sightings = Sightings([node.name for node in self.roster.members], self.roster.workers)
+        sightings = Sightings([node.name for node in self.roster.members], Layout(start))
         sightings.held_until = self._held_until
         # Look ids go on from the clock, so that no answer to an earlier supervisor passes for one to us.
         self.watch = Watch(
-            sightings, self._policy.limits(), first_look_id=int((now + self._journal.unix_offset) * 1000) + 1
+            sightings, self._policy.limits(), first_look_id=int((now + self._timeline.unix_offset) * 1000) + 1
         )
         self._enter(Report.STARTING, now)
 
@@ -341,50 +313,32 @@ class Job:
         for text in step.notices:
             self._post.say(text)
         if step.straggler:
-            self._record(step.straggler, Incident.NONE, watch.snapshot(now), now)
+            self._record(step.straggler, Incident.NONE, watch, now)
         if step.verdict:
             self._act(step.verdict, watch, now)
         elif not ranks.running and not ranks.failed:
             for text in self._journal.closing_remarks(ranks):
                 self._post.say(text)
-            snapshot = watch.snapshot(now)
-            if clash := mismatch.find_in_last_words(snapshot):
-                self._record(clash, Incident.NONE, snapshot, now)
+            if clash := mismatch.find_in_last_words(watch.snapshot(now)):
+                self._record(clash, Incident.NONE, watch, now)
             self._decide(self._policy.success(), final=True)
             self._order_all(pb.SupervisorMessage(teardown=pb.Teardown()), now)
-        elif len(ranks.lost_at) == len(self.roster.members):
-            self._mind_the_spares(watch, now)
-        elif (newcomers := self._quorum.newcomers(now)) and now >= self._held_until and ranks.is_steady:
-            self._restart_freely(f"{count_text(newcomers, 'node')} more can join", now)
-
-    def _mind_the_spares(self, watch: Watch, now: float) -> None:
-        """Every member is lost, so no rank can tell us that it waits. Without spares there is nothing to decide."""
-        lost_s, spares = now - max(*watch.sightings.lost_at.values(), self._held_until), self.roster.spares
-        if len(spares) >= self.spec.min_nodes and lost_s >= self.spec.node_timeout_s:
-            summary = f"lost every node of the attempt {seconds_text(lost_s)} ago"
-            self._act(Verdict(Incident.NODE, sorted(watch.sightings.seen), summary), watch, now)
-        elif spares and lost_s >= max(self.spec.join_timeout_s, self.spec.node_timeout_s):
-            self._post.say("every node of the job is lost, and there are too few spares to go on", spares)
-            for node in spares:
-                self._post.dismiss(node, 1)
+        else:
+            self._review_members(watch, now)
 
     def _sweep(self, ranks: Sightings, now: float) -> None:
         """Takes every rank, so a large job does it less often."""
         ranks.changed, self._unpublished, self._next_sweep_at = False, True, now + len(ranks.seen) / 40_000
         if self.state == Report.STARTING and all(seen.pid for seen in ranks.seen.values()):
             self._enter(Report.RUNNING, now)
+            self._timeline.end_phase("start_s", now)
         for text in self._journal.remarks(self.attempt or 0, ranks, now):
             self._post.say(text)
-
-    def _restart_freely(self, reason: str, now: float) -> None:
-        self._post.say(f"restarting, since {reason}. This uses none of --max-restarts.")
-        self._decide(self._policy.free_restart(), final=False)
-        self._order_all(pb.SupervisorMessage(fence=pb.Fence()), now)
 
     def _act(self, verdict: Verdict, watch: Watch, now: float) -> None:
         self._judge(verdict, watch, now)
         ranks = watch.sightings
-        places = {rank // ranks.workers for rank in verdict.ranks}
+        places = {ranks.layout.places[rank] for rank in verdict.ranks}
         if verdict.hardware_like and len(places) == 1:
             self.roster.members[min(places)].strikes += 1
         if verdict.kind == Incident.NODE:
@@ -393,10 +347,9 @@ class Job:
         self._order_all(pb.SupervisorMessage(fence=pb.Fence()), now)
 
     def _judge(self, verdict: Verdict, watch: Watch, now: float) -> None:
-        snapshot = watch.snapshot(now)
-        action, plan = self._policy.judge(verdict, snapshot, now - self._attempt_since)
+        action, plan = self._policy.judge(verdict, watch.snapshot(now), now - self._attempt_since)
         self._decide(plan, final=action != Incident.RESTART)
-        self._record(verdict, action, snapshot, now)
+        self._record(verdict, action, watch, now)
 
     def _decide(self, plan: pb.Plan, *, final: bool) -> None:
         plan.restarts = self._policy.restarts
@@ -406,8 +359,10 @@ class Job:
         if watch := self._live_watch():
             self._killed = watch.sightings.running - watch.sightings.raised
             self._enter(Report.STOPPING, now)
+            self._timeline.end_attempt(now)
         saving_s = 0.0 if order.HasField("teardown") else self.spec.shutdown_timeout_s
         self._order, self._deadline = order, now + saving_s + (_FENCE_S if order.HasField("fence") else _TEARDOWN_S)
+        self._ordered_at = now
         order.plan.CopyFrom(self._plan)
         self._post.send((node for node in self.roster.members if node.start), order)
 
@@ -425,44 +380,17 @@ class Job:
         elif now >= self._deadline or all(node.ready or not node.start for node in members):
             self._finish_teardown(self.watch, now)
 
-    def _finish_teardown(self, watch: Watch, now: float) -> None:
-        members = [node for node in self.roster.members if node.start]
-        if late := [plain(node.name) for node in members if not node.ready]:
-            reason = f"{', '.join(late[:3])} did not confirm that its workers have ended"
-            self._decide(policy.failure(reason), final=True)
-        leavers = [node for node in members if node.leaving]
-        signalled = any(node.leaving and node.leaving.signal for node in leavers)
-        if signalled and len(leavers) < len(members) and now < self._state_since + TOGETHER_S:
-            return
-        for node in leavers:
-            if node.leaving and node.leaving.unfit and not node.blamed:
-                self._record(self.roster.parting_verdict([node]), Incident.NONE, watch.snapshot(now), now)
-        if leavers and not self._plan_is_final:
-            self._part_with(leavers, watch, now)
-        self._journal.note_teardown(aborted=sum(node.ready.aborted for node in members if node.ready))
+    def _await_next_attempt(self, members: list[Node], now: float) -> None:
+        self._journal.note_teardown([node.ready for node in members if node.ready], self._ordered_at, now)
         for node in members:
             if node.lost_at is not None:
                 self.roster.remove(node)
-        backoff_s = 0.0 if self._plan.state in ENDED else self._policy.backoff_s()
         self._enter(Report.WAITING, now)
-        self._deadline = now + backoff_s
-        if backoff_s:
-            self._post.say(f"attempts keep failing within a minute, so the next starts in {seconds_text(backoff_s)}")
-
-    def _part_with(self, leavers: list[Node], watch: Watch, now: float) -> None:
-        """Go on without these nodes if the job can."""
-        stopped = self._plan.state == Report.STOPPED
-        meant_for_the_job = stopped and (len(leavers) == len(self.roster.members) or not self._policy.restart_left)
-        if meant_for_the_job or not self._quorum.holds_without(leavers):
-            self._decide(policy.parting(leavers[0]), final=True)
-            return
-        if stopped:
-            self._judge(self.roster.parting_verdict(leavers), watch, now)
-        for node in leavers:
-            self._post.dismiss(node, 1)
+        self._deadline = now
 
     def _end(self, now: float) -> None:
         self._enter(self._plan.state, now)
+        self._timeline.end_job(now)
         self._journal.note_no_restart(f"the job {self._plan.text}")
         self._post.say(f"job {plain(self.spec.name)} {self._plan.text}")
         self._publish(now)  # Before End, since a launcher exits on that.
@@ -472,13 +400,8 @@ class Job:
     def _enter(self, state: Report.State.ValueType, now: float) -> None:
         self.state, self._state_since = state, now
 
-    def _waiting_text(self) -> str:
-        return f"waiting to start: {self._quorum.count_text} have come"
-
-    def _record(self, verdict: Verdict, action: Incident.Action.ValueType, snapshot: Snapshot, now: float) -> None:
-        self._post.announce(
-            self._journal.open(verdict, action, snapshot, self.attempt or 0, self._policy.restarts, now)
-        )
+    def _record(self, verdict: Verdict, action: Incident.Action.ValueType, watch: Watch, now: float) -> None:
+        self._post.announce(self._journal.open(verdict, action, watch, self.attempt or 0, self._policy.restarts, now))
 
     def _publish(self, now: float) -> None:
         self._unpublished = False

@@ -6,12 +6,13 @@ import shlex
 
 from nccl_supervisor.proto.text import count_text, incident_text, plain, ranks_text, seconds_text
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
-from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Notice
+from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Notice, Ready
 from nccl_supervisor.supervisor.core import reporting
 from nccl_supervisor.supervisor.core.roster import STRIKES_TO_SWAP, Node
 from nccl_supervisor.supervisor.core.sightings import Sightings
-from nccl_supervisor.supervisor.core.snapshot import Snapshot
+from nccl_supervisor.supervisor.core.timeline import Timeline
 from nccl_supervisor.supervisor.core.verdict import Verdict
+from nccl_supervisor.supervisor.core.watch import Watch
 
 _NEWS_EVERY_S = 2.0
 _NOTED = {
@@ -28,9 +29,8 @@ _BLOCKING_WAIT = (
 class Journal:
     def __init__(self, spec: JobSpec, now: float, unix_time: float) -> None:
         self.incidents: list[Incident] = []
-        self.count = 0  # Of those that this supervisor has opened.
-        self.started_at = unix_time
-        self.unix_offset = unix_time - now
+        self.count = 0  # Of the incidents that this supervisor has opened, and of the recoveries from them.
+        self.timeline = Timeline(now, unix_time)
         self._spec = spec
         self._acted_on: Incident | None = None  # Until its teardown is over.
         self._recovering: tuple[Incident, float] | None = None  # Until the job trains again, with its time.
@@ -41,10 +41,13 @@ class Journal:
         """Take over the incidents that an earlier supervisor recorded, with as much of their evidence as is left."""
         if report.id != self._spec.id:
             return
-        self.started_at = min(self.started_at, report.started_at)
+        self.timeline.inherit(report)
         known = {incident.at: incident for incident in self.incidents}
         for incident in report.incidents:
             own = known.setdefault(incident.at, incident)
+            if incident.HasField("recovery_s") and not own.HasField("recovery_s"):  # This node heard more of it.
+                own.recovery_s, own.lost_s, own.outcome = incident.recovery_s, incident.lost_s, incident.outcome
+                own.phases.CopyFrom(incident.phases)
             if not own.evidence.ranks and incident.evidence.ranks:
                 own.evidence.CopyFrom(incident.evidence)
         self.incidents = sorted(known.values(), key=lambda incident: (incident.attempt, incident.at))
@@ -54,11 +57,12 @@ class Journal:
         self,
         verdict: Verdict,
         action: Incident.Action.ValueType,
-        snapshot: Snapshot,
+        watch: Watch,
         attempt: int,
         restarts: int,
         now: float,
     ) -> Notice:
+        snapshot = watch.snapshot(now)
         unheard = [view for view in snapshot.alive if view.look is None and view.seen.heartbeat.seems_waiting]
         more = sum(not (view.lost or view.seen.silent) for view in unheard)
         incident = Incident(
@@ -71,13 +75,14 @@ class Journal:
             hint=verdict.hint,
             evidence=reporting.evidence(snapshot, verdict.ranks),
             outcome=self._plan_text(verdict, action, restarts),
-            at=now + self.unix_offset,
+            at=now + self.timeline.unix_offset,
         )
         self.incidents.append(incident)
         self.count += 1
         reporting.make_room(self.incidents)
         if action != Incident.NONE or verdict.in_teardown:
             self._acted_on, self._recovering = incident, (incident, now) if action == Incident.RESTART else None
+            self.timeline.open_incident(incident, watch.onset(now), now)
         more_at = f"more: supervisor incidents {plain(shlex.quote(self._spec.name))}"
         notice = Notice(text=f"{incident_text(incident)}\n  {more_at}")
         culprit = snapshot.ranks[verdict.ranks[0]] if verdict.ranks else None
@@ -85,9 +90,14 @@ class Journal:
             notice.traceback, notice.traceback_rank = culprit.look.error.traceback, culprit.rank
         return notice
 
-    def note_teardown(self, *, aborted: int) -> None:
-        if self._acted_on:
-            self._acted_on.aborted, self._acted_on = aborted, None
+    def note_teardown(self, answers: list[Ready], ordered_at: float, now: float) -> None:
+        if incident := self._acted_on:
+            incident.aborted = sum(ready.aborted for ready in answers)
+            incident.recorder_dumps = plain(next(filter(None, (ready.recorder_dumps for ready in answers)), ""))
+            aborted_at = ordered_at + max((ready.abort_s for ready in answers), default=0.0)
+            self.timeline.end_phase("abort_s", min(now, aborted_at))
+            self.timeline.end_phase("kill_s", now)
+            self._acted_on = None
 
     def note_restart(self, restarts: int, *, killed: int) -> None:
         if self._recovering and (incident := self._recovering[0]).outcome.startswith("restarting"):
@@ -102,8 +112,10 @@ class Journal:
     def remarks(self, attempt: int, ranks: Sightings, now: float) -> list[str]:
         """What has become worth one line, now that the ranks have changed."""
         lines = []
-        if self._recovering and all(seen.heartbeat.collectives for seen in ranks.seen.values()):
+        training = all(seen.heartbeat.collectives for seen in ranks.seen.values())
+        if training and self.timeline.note_training(now) and self._recovering:
             (incident, since), self._recovering = self._recovering, None
+            self.count += 1
             incident.recovery_s = now - since
             incident.outcome += f"; training again after {seconds_text(now - since)}"
             lines.append(f"attempt {attempt}: {incident.outcome}")
@@ -136,6 +148,8 @@ class Journal:
             return f"ended the job without a restart; {returned} returned"
         if action == Incident.NONE:
             return _NOTED[verdict.kind]
+        if self._spec.escorted:
+            return "ended the workers; their launcher has no restart left"
         if self._spec.max_restarts:
             return f"no restart is left (--max-restarts={self._spec.max_restarts})"
         return "not restarted: --max-restarts is 0. Raise it if the script resumes from a checkpoint."

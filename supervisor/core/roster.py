@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.text import plain, signal_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.events import RefusedError
+from nccl_supervisor.supervisor.core.layout import Layout
 from nccl_supervisor.supervisor.core.verdict import Verdict
 
 MAX_NODES = 4096  # Spares included.
@@ -22,6 +24,7 @@ class Node:
     arrived_at: float
     wants_report: bool = False
     hosts_supervisor: bool = False
+    sidecar: bool = False
     wanted_place: int | None = None
     start: pb.Start | None = None  # Set while it is a member of the current attempt.
     last_place: int | None = None
@@ -40,7 +43,7 @@ class Node:
 class Roster:
     def __init__(self, spec: pb.JobSpec, workers: int) -> None:
         self._spec = spec
-        self.workers = workers
+        self.workers = workers  # On each node, unless the job is escorted.
         self.host_node = ""  # Whose launcher hosts the supervisor.
         self.nodes: dict[str, Node] = {}  # By agent, in the order of their arrival.
         self.members: list[Node] = []  # By place. After a teardown, those of the last attempt.
@@ -57,8 +60,9 @@ class Roster:
         if hello.agent_id not in self.nodes:
             self._check(hello)
             wanted = hello.node_rank if hello.HasField("node_rank") else None
-            node = Node(hello.agent_id, hello.node, now, hello.wants_report, hello.hosts_supervisor, wanted)
-            self.nodes[hello.agent_id] = node
+            self.nodes[hello.agent_id] = Node(
+                hello.agent_id, hello.node, now, hello.wants_report, hello.hosts_supervisor, hello.sidecar, wanted
+            )
             self.host_node = hello.node if hello.hosts_supervisor else self.host_node
         self.nodes[hello.agent_id].lost_at = None
         return self.nodes[hello.agent_id]
@@ -84,8 +88,7 @@ class Roster:
         for node in self.members:
             node.start = None
         self.members = []
-        for place in range(start.nodes):
-            own = self.start_for(place, start)
+        for place, own in enumerate(_starts(start)):
             self.members.append(Node("", f"node {place}", now, start=own, last_place=place, lost_at=now))
 
     def claim(self, node: Node, start: pb.Start) -> bool:
@@ -119,24 +122,24 @@ class Roster:
         for node in self.nodes.values():
             node.start = node.last_place = None
         self.members = chosen
-        for place, node in enumerate(chosen):
-            node.start, node.last_place, node.ready, node.fenced = self.start_for(place, start), place, None, False
-
-    def start_for(self, place: int, common: pb.Start) -> pb.Start:
-        start = pb.Start()
-        start.CopyFrom(common)
-        start.node_rank, start.first_rank = place, place * self.workers
-        return start
+        for node, own in zip(chosen, _starts(start), strict=True):
+            node.start, node.last_place, node.ready, node.fenced = own, own.node_rank, None, False
 
     def _check(self, hello: pb.Hello) -> None:
         ours, theirs = self._spec, hello.job
+        if theirs.escorted != ours.escorted:
+            commands = ("`supervisor run`", "`supervisor agent`")
+            raise RefusedError(
+                f"job {ours.name} runs under {commands[ours.escorted]}, and this node under "
+                f"{commands[theirs.escorted]}. Give one of them another --job."
+            )
         shapes = {
             "--nnodes": (_nodes_text(theirs), _nodes_text(ours)),
             "--nproc-per-node": (hello.workers, self.workers),
             "--max-restarts": (theirs.max_restarts, ours.max_restarts),
         }
         for flag, (given, known) in shapes.items():
-            if given != known:
+            if given != known and not ours.escorted:
                 raise RefusedError(
                     f"this node has {flag}={given}, but job {ours.name} has {flag}={known}. Give all the same."
                 )
@@ -148,6 +151,16 @@ class Roster:
                 raise RefusedError(
                     f"{plain(rival.name)} already has --node-rank={hello.node_rank}. Give each node its own."
                 )
+
+
+def _starts(common: pb.Start) -> Iterator[pb.Start]:
+    """Each node's own, by place."""
+    layout = Layout(common)
+    for place in range(layout.nodes):
+        start = pb.Start()
+        start.CopyFrom(common)
+        start.node_rank, start.first_rank = place, layout.ranks_of(place).start
+        yield start
 
 
 def _nodes_text(spec: pb.JobSpec) -> str:

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable
 
 from nccl_supervisor.supervisor.core.diagnosis import Diagnosis
+from nccl_supervisor.supervisor.core.layout import Layout
 
 SAMPLE_NODES = 16
 _ALL_NODES_UP_TO = 4 * SAMPLE_NODES
@@ -20,9 +21,9 @@ _ALL_AT_LEAST_EVERY_S = 120.0
 
 
 class Sampler:
-    def __init__(self, nodes: int, workers: int) -> None:
-        self._all = set(range(nodes))
-        self._workers = workers
+    def __init__(self, layout: Layout) -> None:
+        self._all = set(range(layout.nodes))
+        self._places = layout.places
         self._involved: set[int] = set()
         self._unexplained = 0  # Rounds in a row. The first may come before most ranks have begun to wait.
         self._all_at = -math.inf
@@ -49,4 +50,4 @@ class Sampler:
             self._involved = set(self._all)  # A mismatch, a deadlock or the network: every rank's word counts.
 
     def _some(self, ranks: Iterable[int]) -> set[int]:
-        return set(itertools.islice(dict.fromkeys(rank // self._workers for rank in ranks), SAMPLE_NODES))
+        return set(itertools.islice(dict.fromkeys(self._places[rank] for rank in ranks), SAMPLE_NODES))

@@ -6,6 +6,7 @@ import math
 
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look, RankObservation
 from nccl_supervisor.proto.v1.supervisor_pb2 import Observations
+from nccl_supervisor.supervisor.core.layout import Layout
 from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot, asked_status
 
 # After sys.exit(1) the atexit hooks get a moment, since they may be flushing logs.
@@ -13,17 +14,19 @@ _EXIT_HOOKS_S = 2.0
 
 
 class Sightings:
-    """Nodes are known by their place, which is their node rank. The sets are kept up to date as messages come."""
+    """The sets are kept up to date as messages come."""
 
-    def __init__(self, node_names: list[str], workers: int) -> None:
+    def __init__(self, node_names: list[str], layout: Layout) -> None:
         self.node_names = node_names
-        self.workers = workers
-        self.seen = {rank: RankObservation(rank=rank) for rank in range(len(node_names) * workers)}
+        self.layout = layout
+        self.seen = {rank: RankObservation(rank=rank) for rank in range(len(layout.places))}
         self.looks: dict[int, Look] = {}  # The latest of each rank, however old.
         self.running = set(self.seen)
         self.waiting: set[int] = set()  # By their heartbeats.
         self.ending: set[int] = set()  # In interpreter shutdown for a second or more.
         self.failed: set[int] = set()
+        self.signalled: set[int] = set()  # Told to stop by another launcher.
+        self.loading_standbys: set[int] = set()  # By place.
         self.lost_at: dict[int, float] = {}  # By place.
         self.changed = False  # In a way that the report shows. The reader resets it.
         self.held_until = -math.inf
@@ -45,17 +48,14 @@ class Sightings:
         return all(seen.heartbeat.phase not in (Heartbeat.DESTROYED, Heartbeat.ENDED) for seen in self.seen.values())
 
     def node_of(self, rank: int) -> str:
-        return self.node_names[rank // self.workers]
-
-    def ranks_of(self, place: int) -> range:
-        return range(place * self.workers, (place + 1) * self.workers)
+        return self.node_names[self.layout.places[rank]]
 
     def is_lost(self, rank: int) -> bool:
-        return rank // self.workers in self.lost_at and rank in self.running
+        return self.layout.places[rank] in self.lost_at and rank in self.running
 
     def lose(self, place: int, now: float) -> None:
         self.lost_at.setdefault(place, now)
-        self.waiting.difference_update(self.ranks_of(place))
+        self.waiting.difference_update(self.layout.ranks_of(place))
         self.changed = True
 
     def regain(self, place: int, name: str) -> None:
@@ -63,7 +63,8 @@ class Sightings:
         self.node_names[place], self.changed = name, True
 
     def observe(self, place: int, observations: Observations, now: float) -> None:
-        own, serial = self.ranks_of(place), observations.serial
+        own, serial = self.layout.ranks_of(place), observations.serial
+        _keep(self.loading_standbys, place, observations.loading_standbys)
         for seen in observations.ranks:
             if (rank := seen.rank) in own:
                 has_look = seen.HasField("look")
@@ -90,7 +91,7 @@ class Sightings:
                 look,
                 ended_at=self._ended_at.get(rank),
                 timed_s=min(now - self._excused_at.get(rank, -math.inf), since_hold_s),
-                lost_s=now - self.lost_at[rank // self.workers] if lost else None,
+                lost_s=now - self.lost_at[self.layout.places[rank]] if lost else None,
             )
         return Snapshot(views, failed=bool(self.failed))
 
@@ -102,6 +103,8 @@ class Sightings:
         if debugging or seen.paused or seen.traced:
             self._excused_at[rank] = now
         _keep(self.waiting, rank, heartbeat.seems_waiting and not seen.silent)
+        if seen.signalled:
+            self.signalled.add(rank)
         if heartbeat.watchdog_error:
             self.failed.add(rank)
         if rank in self._ended_at and seen.pid != before.pid:  # A wrapper has started its next Python.

@@ -43,6 +43,10 @@ class StragglerWatch:
         self._totals: deque[_Totals] = deque(maxlen=_WINDOWS[-1] + 1)
         self._reported: set[int] = set()
 
+    def forget(self) -> None:
+        """What was seen so far says nothing of the ranks."""
+        self._totals.clear()
+
     def add(self, heartbeats: list[Heartbeat], node_of: Callable[[int], str]) -> Verdict | None:
         """Takes every rank's latest heartbeat, in order."""
         if len(heartbeats) < 2 or not all(beat.phase == Heartbeat.TRAINING and beat.collectives for beat in heartbeats):

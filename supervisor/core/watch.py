@@ -22,6 +22,7 @@ from nccl_supervisor.supervisor.core.sampling import Sampler
 from nccl_supervisor.supervisor.core.sightings import Sightings
 from nccl_supervisor.supervisor.core.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.straggler import StragglerWatch
+from nccl_supervisor.supervisor.core.timeline import Onset
 from nccl_supervisor.supervisor.core.verdict import Countdown, Verdict
 
 LOOK_EVERY_S = 1.0
@@ -59,7 +60,7 @@ class Watch:
     def __init__(self, sightings: Sightings, limits: Limits, first_look_id: int) -> None:
         self.sightings = sightings
         self._limits = limits
-        self._sampler = Sampler(len(sightings.node_names), sightings.workers)
+        self._sampler = Sampler(sightings.layout)
         self._next_look_id = first_look_id
         self._failed_at: float | None = None
         self._round: Round | None = None  # The one under way.
@@ -89,6 +90,18 @@ class Watch:
         if self._diagnosis and now == self._diagnosed_at:
             return self._diagnosis.snapshot
         return self.sightings.snapshot(self._last_round.request.id if self._last_round else None, now)
+
+    def onset(self, now: float) -> Onset:
+        """Of the fault that is about to be acted on."""
+        views = self.snapshot(now).ranks
+        last = self._last_round
+        detected_at = last.started_at if last and last.request.evidence else now
+        signs = [now - view.lost_s for view in views.values() if view.lost_s is not None]
+        signs += [view.ended_at for view in views.values() if view.ended_at is not None and (view.status or view.error)]
+        signs += [detected_at - look.parked_s for rank in self.sightings.waiting if (look := views[rank].look)]
+        if not signs:  # A stall, or a teardown.
+            signs = [now - min((views[rank].seen.heartbeat.still_s for rank in self.sightings.running), default=0.0)]
+        return Onset(min(detected_at, *signs), detected_at)
 
     def wake_at(self) -> float:
         if self._round:
@@ -128,7 +141,7 @@ class Watch:
         if self._round and (not self._round.unanswered or now >= self._round.deadline):
             self._conclude(step, now, self._round)
         if self._round is None and not step.verdict and now >= self._next_look_at:
-            if self._wanted or self._is_suspicious():
+            if self._wanted or self.sightings.waiting or self._needs_every_rank():
                 overdue = now >= self._verdict_due_at
                 self._begin_round(step, now, deep=overdue or bool(self._wanted and self._wanted.deep), evidence=overdue)
             else:
@@ -136,13 +149,19 @@ class Watch:
         if now >= self._next_sweep_at:
             self._next_sweep_at = now + self._sweep_every_s
             self.sightings.excuse_if_suspended(now)
-            heartbeats = [seen.heartbeat for seen in self.sightings.seen.values()]
-            step.straggler = self._stragglers.add(heartbeats, self.sightings.node_of)
+            if self.sightings.loading_standbys:
+                self._stragglers.forget()
+            else:
+                heartbeats = [seen.heartbeat for seen in self.sightings.seen.values()]
+                step.straggler = self._stragglers.add(heartbeats, self.sightings.node_of)
         return step
 
-    def _is_suspicious(self) -> bool:
+    def _needs_every_rank(self) -> bool:
+        """Nobody waits, yet the attempt may be stuck in a teardown or a stall. Those are judged on every rank."""
         ranks = self.sightings
-        if ranks.waiting or (ranks.ending and len(ranks.ending) == len(ranks.running)):
+        if ranks.waiting or ranks.failed:
+            return False
+        if ranks.ending and len(ranks.ending) == len(ranks.running):
             return True
         if ranks.lost_at and len(ranks.running) < len(ranks.seen) and all(map(ranks.is_lost, ranks.running)):
             return True
@@ -152,8 +171,8 @@ class Watch:
     def _begin_round(self, step: Step, now: float, *, deep: bool, evidence: bool = False) -> None:
         ranks = self.sightings
         places = self._sampler.choose(ranks.waiting, ranks.running, now, failed=ranks.failed)
-        if not ranks.waiting and not ranks.failed and self._is_suspicious():
-            places = set(range(len(ranks.node_names)))  # A stall or a teardown is judged on every rank.
+        if self._needs_every_rank():
+            places = set(range(ranks.layout.nodes))
         places -= ranks.lost_at.keys()
         locate = evidence and (not ranks.failed or bool(ranks.raised))  # An exception may come of a mismatch.
         request = LookRequest(id=self._next_look_id, deep=deep, evidence=evidence, locate=locate)

@@ -10,8 +10,10 @@ from collections.abc import Callable
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, Inspection, SupervisorMessage
 from nccl_supervisor.supervisor.core import reporting
+from nccl_supervisor.supervisor.core.escorted import EscortedJob
 from nccl_supervisor.supervisor.core.events import Event, LookWanted, Lost, RefusedError, Save, Tick
-from nccl_supervisor.supervisor.core.job import ENDED, Job
+from nccl_supervisor.supervisor.core.job import ENDED
+from nccl_supervisor.supervisor.core.launched import LaunchedJob
 
 _MAX_QUEUED = 256
 _MAX_INSPECTED = 256
@@ -46,7 +48,8 @@ class JobHost:
         self, hello: Hello, past: Report | None, save: Callable[[Report], None], warn: Callable[[str], None]
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._job = Job(hello.job, hello.workers, self._loop.time(), time.time(), past)
+        kind = EscortedJob if hello.job.escorted else LaunchedJob
+        self._job = kind(hello.job, hello.workers, self._loop.time(), time.time(), past)
         self._save = save
         self._warn = warn
         self._timer: asyncio.TimerHandle | None = None

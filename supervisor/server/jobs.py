@@ -12,13 +12,13 @@ from nccl_supervisor.proto.transport import MAX_NAME, MAX_WORKERS
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello
 from nccl_supervisor.supervisor.core.events import RefusedError
+from nccl_supervisor.supervisor.core.layout import MAX_RANKS, is_sound
 from nccl_supervisor.supervisor.core.roster import MAX_NODES
 from nccl_supervisor.supervisor.server.history import History, HistoryError
 from nccl_supervisor.supervisor.server.host import JobHost
 from nccl_supervisor.supervisor.server.saver import Saver
 
 MAX_JOBS = 256
-MAX_RANKS = 65_536
 
 _HISTORY_S = 1.0
 # A job that nobody is connected to is forgotten. If its agents return, their greetings bring it back.
@@ -117,7 +117,8 @@ def _check(hello: Hello) -> None:
         f"at most {MAX_RANKS} ranks": spec.max_nodes * hello.workers <= MAX_RANKS,
         "a node rank below its number of nodes": hello.node_rank < spec.max_nodes,
         "durations that are finite and not negative": all(0 <= value < math.inf for value in durations),
-        "an attempt that fits its size": not hello.HasField("start") or start.node_rank < start.nodes <= spec.max_nodes,
+        "an attempt that fits its size": not hello.HasField("start")
+        or (is_sound(start) and start.nodes <= spec.max_nodes),
     }
     for rule, holds in checks.items():
         if not holds:

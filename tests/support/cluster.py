@@ -7,7 +7,8 @@ import random
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.core.events import Heard, LookWanted, Lost, Ordered, Save, Tick
-from nccl_supervisor.supervisor.core.job import ENDED, Job
+from nccl_supervisor.supervisor.core.job import ENDED
+from nccl_supervisor.supervisor.core.launched import LaunchedJob
 from support.world import Die, Enter, World, work
 
 TICK_S = 0.1
@@ -199,7 +200,9 @@ class Cluster:
     def hear(self, agent, stream, message):
         if stream is agent.stream:
             if self.job is None:
-                self.job = Job(self.spec, self.workers, self.now, self.now, self.saved[-1] if self.saved else None)
+                self.job = LaunchedJob(
+                    self.spec, self.workers, self.now, self.now, self.saved[-1] if self.saved else None
+                )
             self.handle(Heard(agent.name, message))
 
     def handle(self, event):
