@@ -14,6 +14,7 @@ from nccl_supervisor.proto.text import plain
 from nccl_supervisor.supervisor.cli.collectives import collectives
 from nccl_supervisor.supervisor.cli.control import hold, restart, stop
 from nccl_supervisor.supervisor.cli.doctor import doctor
+from nccl_supervisor.supervisor.cli.export import export
 from nccl_supervisor.supervisor.cli.incidents import incidents
 from nccl_supervisor.supervisor.cli.run import run
 from nccl_supervisor.supervisor.cli.serve import serve
@@ -23,7 +24,7 @@ USAGE_STATUS = 2
 
 
 @click.group(
-    commands=[run, serve, status, incidents, collectives, restart, stop, hold, doctor],
+    commands=[run, serve, status, incidents, collectives, restart, stop, hold, doctor, export],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
