@@ -1,0 +1,54 @@
+# Two nodes under `supervisor run`. The image must have this package installed.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 2  # As parallelism and --nnodes.
+  parallelism: 2
+  backoffLimit: 6
+  podFailurePolicy:
+    rules:
+      # Evicted or preempted.
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+      # 75: this node is unfit, and the others wait for a new pod. 143: stopped along with an evicted pod.
+      - action: Ignore
+        onExitCodes: {containerName: trainer, operator: In, values: [75, 143]}
+      # The supervisor has used up its restarts, or the command is wrong. New pods would do no better.
+      - action: FailJob
+        onExitCodes: {containerName: trainer, operator: In, values: [1, 2]}
+  template:
+    metadata:
+      labels:
+        nccl-supervisor/client: "true"  # For the supervisor's NetworkPolicy.
+    spec:
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 60  # Beyond --shutdown-timeout, the 30 s that workers get to save.
+      enableServiceLinks: false
+      containers:
+        - name: trainer
+          image: my-training-image
+          command:
+            - supervisor
+            - run
+            - --supervisor=nccl-supervisor:29450
+            - --job=train
+            - --nnodes=2
+            - --node-rank=$(JOB_COMPLETION_INDEX)
+            - --nproc-per-node=gpu
+            - --max-restarts=3
+            - train.py
+          env:
+            - name: NCCL_SUPERVISOR_TOKEN
+              valueFrom:
+                secretKeyRef: {name: nccl-supervisor-token, key: token}
+          resources:
+            limits: {nvidia.com/gpu: 8}
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: shm  # NCCL and DataLoader need more than a container's 64 MiB.
+          emptyDir: {medium: Memory}

@@ -1,0 +1,8 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - job.yaml
+images:
+  - name: my-training-image
+    newName: my-training-image
+    newTag: latest

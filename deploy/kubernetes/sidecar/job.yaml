@@ -1,0 +1,116 @@
+# Two nodes under torchrun, watched by a sidecar. The training image needs nothing of ours.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train-sidecar
+spec:
+  completionMode: Indexed
+  completions: 2  # As parallelism and --nnodes.
+  parallelism: 2
+  # torchrun exits with 1 whatever the cause, so only an eviction can be told from a failure.
+  backoffLimit: 6
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions:
+          - {type: DisruptionTarget, status: "True"}
+  template:
+    metadata:
+      labels:
+        nccl-supervisor/client: "true"  # For the supervisor's NetworkPolicy.
+    spec:
+      restartPolicy: Never
+      subdomain: train-sidecar
+      terminationGracePeriodSeconds: 60
+      enableServiceLinks: false
+      # The sidecar can inspect and signal the workers only in their process namespace, and as their user.
+      shareProcessNamespace: true
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 1000
+        runAsGroup: 1000
+        fsGroup: 1000
+        seccompProfile:
+          type: RuntimeDefault
+      initContainers:
+        - name: export
+          image: nccl-supervisor
+          command: [supervisor, export, /opt/ncclext]
+          resources: &small
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {memory: 512Mi}
+          securityContext: &confined
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: ncclext, mountPath: /opt/ncclext}
+        - name: sidecar
+          image: nccl-supervisor
+          restartPolicy: Always  # This makes it a sidecar: it runs beside the trainer, and is stopped after it.
+          command:
+            - supervisor
+            - agent
+            - --supervisor=nccl-supervisor:29450
+            - --job=train-sidecar
+          env:
+            - name: NCCL_SUPERVISOR_SOCKET
+              value: /run/nccl-supervisor/agent.sock
+            - name: NCCL_SUPERVISOR_TOKEN
+              valueFrom:
+                secretKeyRef: {name: nccl-supervisor-token, key: token}
+          resources: *small
+          securityContext: *confined
+          volumeMounts:
+            - {name: socket, mountPath: /run/nccl-supervisor}
+            - {name: tmp, mountPath: /tmp}
+      containers:
+        - name: trainer
+          image: my-training-image
+          command:
+            - /opt/ncclext/with-ncclext
+            - torchrun
+            - --nnodes=2
+            - --nproc-per-node=gpu
+            - --max-restarts=3
+            - --rdzv-backend=c10d
+            # In full, as in the first pod's /etc/hosts: torchrun asks just once whether it is the host,
+            # and DNS may not know the pod yet.
+            - --rdzv-endpoint=train-sidecar-0.train-sidecar.$(NAMESPACE).svc.cluster.local:29400
+            - --rdzv-id=train-sidecar
+            - train.py
+          env:
+            - name: NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+            - name: NCCL_SUPERVISOR_SOCKET
+              value: /run/nccl-supervisor/agent.sock
+            # PyTorch's watchdog ends the process. In torchrun's mode 1 a script runs on with a wrong tensor.
+            - name: TORCH_NCCL_ASYNC_ERROR_HANDLING
+              value: "3"
+            # Tells a stuck GPU from those that wait for it.
+            - name: TORCH_NCCL_ENABLE_TIMING
+              value: "1"
+            # Without it, torchrun's restarts fail.
+            - name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE
+              value: "1"
+          resources:
+            limits: {nvidia.com/gpu: 8}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - {name: ncclext, mountPath: /opt/ncclext, readOnly: true}
+            - {name: socket, mountPath: /run/nccl-supervisor}
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - name: ncclext
+          emptyDir: {}
+        - name: socket
+          emptyDir: {}
+        - name: tmp
+          emptyDir: {}
+        - name: shm  # NCCL and DataLoader need more than a container's 64 MiB.
+          emptyDir: {medium: Memory}
