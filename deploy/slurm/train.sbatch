@@ -1,0 +1,48 @@
+#!/bin/bash
+# Trains under the supervisor, and goes on after a preemption or the time limit. See docs/slurm.md.
+#
+#   sbatch --nodes=4 --gpus-per-node=8 train.sbatch --nproc-per-node=gpu train.py --epochs 10
+#
+#SBATCH --job-name=train
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@180
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -u
+
+# The time limit is near. Stop the step, which lets the workers save.
+out_of_time=false
+trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+# Preempted or cancelled. Slurm signals the step itself, and would kill it at once if this script ended.
+trap : TERM
+
+# This script runs on the job's first node, which therefore hosts the supervisor.
+# --wait: a node that has exited will not be replaced, so the others need not wait for it.
+# --shutdown-timeout: within Slurm's KillWait, which is 30 s by default.
+srun --wait=60 supervisor run \
+  --nnodes="$SLURM_JOB_NUM_NODES" \
+  --rdzv-backend=c10d \
+  --rdzv-endpoint="$(hostname):$((20000 + SLURM_JOB_ID % 10000))" \
+  --rdzv-id="$SLURM_JOB_ID" \
+  --max-restarts=3 \
+  --shutdown-timeout=25 \
+  --report="slurm-$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.json" \
+  "$@" &
+step=$!
+
+# A trap cuts `wait` short. Once the step has ended, one more gives its own status.
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done
+wait "$step"
+status=$?
+
+# Slurm requeues a job that it has preempted, but may not if the job ends by itself within the GraceTime.
+# One that is no longer RUNNING has been requeued already, or cancelled.
+job=$(SLURM_TIME_FORMAT=standard scontrol --oneliner show job "$SLURM_JOB_ID")
+if [[ $status != 0 && $job == *" JobState=RUNNING "* ]] &&
+  [[ $out_of_time == true || $job == *" PreemptTime="[0-9]* ]]; then
+  echo "requeueing job $SLURM_JOB_ID" >&2
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
