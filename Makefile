@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: demo test lint stubs
+.PHONY: demo test lint stubs check-deploy check-slurm
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,13 @@ lint: .venv/.test
 
 stubs:
 	scripts/stubs.sh
+
+# These two start real servers, so they are no part of `test`.
+check-deploy:
+	scripts/check-deploy.sh
+
+check-slurm: .venv/.demo
+	scripts/check-slurm.sh
 
 .venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv

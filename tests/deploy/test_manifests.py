@@ -1,0 +1,82 @@
+"""What deploy/ says must fit the command line and itself. `make check-deploy` asks the real tools."""
+
+import re
+import shlex
+
+import pytest
+import yaml
+
+from nccl_supervisor.ncclext.messages import SOCKET_VARIABLE
+from nccl_supervisor.supervisor.cli.main import supervisor
+from nccl_supervisor.supervisor.cli.trust import TOKEN_VARIABLE
+from support.sandbox import REPOSITORY
+
+DEPLOY = REPOSITORY / "deploy"
+MANIFESTS = {
+    str(path.relative_to(DEPLOY / "kubernetes")): list(yaml.safe_load_all(path.read_text()))
+    for path in sorted(DEPLOY.glob("kubernetes/*/*.yaml"))
+}
+# The command line does not have these yet.
+AWAITED = {"agent", "--http"}
+
+
+def having(key, tree):
+    """Every mapping in `tree` that has this key."""
+    if isinstance(tree, dict):
+        return [tree] * (key in tree) + having(key, list(tree.values()))
+    return [found for branch in tree for found in having(key, branch)] if isinstance(tree, list) else []
+
+
+def command_in(name):
+    text = (DEPLOY / name).read_text().replace("\\\n", "")
+    return shlex.split(re.search(r"^(?:srun|ExecStart=).* (supervisor .*)", text, re.MULTILINE)[1])
+
+
+COMMANDS = [
+    *(each["command"] for each in having("command", MANIFESTS) if each["command"][0] == "supervisor"),
+    *map(command_in, ["slurm/train.sbatch", "nccl-supervisor.service"]),
+]
+
+
+def test_the_commands_are_found():
+    assert {command[1] for command in COMMANDS} == {"agent", "export", "run", "serve"}
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[1])
+def test_every_flag_exists(command):
+    if command[1] in AWAITED:
+        pytest.skip(f"there is no `supervisor {command[1]}` yet")
+    known = {name for flag in supervisor.commands[command[1]].params for name in flag.opts}
+    assert {word.partition("=")[0] for word in command if word.startswith("--")} - AWAITED <= known
+
+
+def test_every_variable_of_ours_is_read():
+    flags = [flag for command in supervisor.commands.values() for flag in command.params]
+    known = {flag.envvar for flag in flags if isinstance(flag.envvar, str)}
+    used = {variable["name"] for each in having("env", MANIFESTS) for variable in each["env"]}
+    ours = {name for name in used if name.startswith(("NCCL_SUPERVISOR_", "PET_"))}
+    assert ours - known - {SOCKET_VARIABLE} == {TOKEN_VARIABLE, "NCCL_SUPERVISOR_RUNTIME_DIR"}
+
+
+@pytest.mark.parametrize("name", ["run/job.yaml", "sidecar/job.yaml", "kubeflow/trainjob.yaml"])
+def test_a_job_can_reach_the_supervisor(name):
+    [service], [policy] = MANIFESTS["supervisor/service.yaml"], MANIFESTS["supervisor/network-policy.yaml"]
+    [secret] = MANIFESTS["supervisor/kustomization.yaml"][0]["secretGenerator"]
+    [port] = [each["port"] for each in service["spec"]["ports"] if each["name"] == "grpc"]
+    [rule] = [each for each in policy["spec"]["ingress"] if each["ports"] == [{"port": "grpc"}]]
+    [pod] = [each["template"] for each in having("template", MANIFESTS[name]) if is_pod(each["template"])]
+
+    assert f"{service['metadata']['name']}:{port}'" in str(pod)
+    assert rule["from"][0]["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert having("secretKeyRef", pod) == [{"secretKeyRef": {"name": secret["name"], "key": secret["files"][0]}}]
+
+
+def is_pod(template):
+    return "containers" in template["spec"]
+
+
+@pytest.mark.parametrize("name", ["run/job.yaml", "sidecar/job.yaml"])
+def test_a_job_has_a_pod_for_each_node(name):
+    spec = MANIFESTS[name][0]["spec"]
+    assert spec["parallelism"] == spec["completions"]
+    assert f"--nnodes={spec['completions']}" in spec["template"]["spec"]["containers"][0]["command"]
