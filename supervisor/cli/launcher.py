@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,6 +18,7 @@ from nccl_supervisor.proto.text import count_text, plain
 from nccl_supervisor.proto.transport import Endpoint
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello
 from nccl_supervisor.supervisor.cli import local_jobs
+from nccl_supervisor.supervisor.cli.monitoring import Monitoring
 from nccl_supervisor.supervisor.cli.report_file import ReportFile
 from nccl_supervisor.supervisor.server import history
 from nccl_supervisor.supervisor.server.jobs import Jobs
@@ -40,6 +41,7 @@ class Setup:
     remote: Endpoint | None = None  # The supervisor, if it is another process.
     pointer: local_jobs.Pointer | None = None  # To that one, for `supervisor status` on this machine.
     port: Port | None = None  # For the other nodes, if it is this process.
+    monitoring: Monitoring = field(default_factory=Monitoring)
 
 
 def run_job(setup: Setup) -> NoReturn:
@@ -61,7 +63,7 @@ def run_job(setup: Setup) -> NoReturn:
         )
         _handle_signals(loop, agent, setup.stop_signals)
         opening = [plain(line) for line in (*setup.remarks, _opening(setup, logs))]
-        status = loop.run_until_complete(_serve(agent, jobs, folder, setup.port, opening, stderr))
+        status = loop.run_until_complete(_serve(agent, jobs, folder, setup, opening, stderr))
     logs.flush(_READER_S)
     for saver in filter(None, (report, jobs.saver if jobs else None)):
         saver.flush(_SAVE_S)
@@ -70,16 +72,15 @@ def run_job(setup: Setup) -> NoReturn:
     os._exit(status)  # A thread that is stuck on a disk, a pipe or a driver must not hold up the exit.
 
 
-async def _serve(
-    agent: Agent, jobs: Jobs | None, folder: Path, port: Port | None, opening: list[str], log: Console
-) -> int:
+async def _serve(agent: Agent, jobs: Jobs | None, folder: Path, setup: Setup, opening: list[str], log: Console) -> int:
     if not await agent.is_fit():
         return UNFIT_STATUS
     async with contextlib.AsyncExitStack() as stack:
         try:
+            await stack.enter_async_context(setup.monitoring.running(jobs, log.say))
             if jobs:
                 await stack.enter_async_context(
-                    serving(jobs, local_jobs.address(folder), port, grace_s=_LAST_MESSAGES_S)
+                    serving(jobs, local_jobs.address(folder), setup.port, grace_s=_LAST_MESSAGES_S)
                 )
         except ListenError as error:
             raise LaunchError(str(error)) from None

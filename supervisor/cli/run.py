@@ -15,7 +15,7 @@ import click
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.proto.transport import MAX_NAME
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobSpec
-from nccl_supervisor.supervisor.cli import addresses, local_jobs, rendezvous, torchrun, trust, values
+from nccl_supervisor.supervisor.cli import addresses, local_jobs, monitoring, rendezvous, torchrun, trust, values
 from nccl_supervisor.supervisor.cli.report_file import ReportFile
 from nccl_supervisor.supervisor.cli.values import Duration, our_flag
 
@@ -36,6 +36,7 @@ OUR_FLAGS = [
     our_flag("report", "Keep the job's state and incidents in this file, as JSON.", metavar="FILE"),
     *trust.CLIENT_FLAGS,
     *trust.SERVER_FLAGS,
+    *monitoring.FLAGS,
 ]
 
 
@@ -89,7 +90,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
             )
             setup = dataclasses.replace(setup, remote=endpoint, pointer=pointer)
     hello.hosts_supervisor = setup.remote is None
-    run_job(setup)
+    run_job(dataclasses.replace(setup, monitoring=monitoring.Monitoring.checked(flags)))
 
 
 def _absolute(path: str | None) -> str | None:

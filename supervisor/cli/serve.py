@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from nccl_supervisor.supervisor.cli import local_jobs, rendezvous, trust, values
+from nccl_supervisor.supervisor.cli import local_jobs, monitoring, rendezvous, trust, values
 from nccl_supervisor.supervisor.cli.addresses import HostPort
 from nccl_supervisor.supervisor.server import history
 
@@ -31,6 +31,7 @@ _FLUSH_S = 3.0
         ),
         trust.TOKEN_FILE,
         *trust.SERVER_FLAGS,
+        *monitoring.FLAGS,
     ]
 )
 def serve(listen: str, state_dir: str | None, **flags: Any) -> None:
@@ -51,6 +52,7 @@ def serve(listen: str, state_dir: str | None, **flags: Any) -> None:
         "--listen", f"[::]{listen}" if listen.startswith(":") else listen, rendezvous.DAEMON_PORT
     )
     port = Port(str(address), trust.token(flags, create=True), trust.key_and_chain(flags))
+    monitors = monitoring.Monitoring.checked(flags)
     path = Path(state_dir).absolute() / history.FILE_NAME if state_dir else history.default_path()
     log = Console(2)
     jobs = Jobs(history.History(path), log.say, log_reports=True)
@@ -59,7 +61,7 @@ def serve(listen: str, state_dir: str | None, **flags: Any) -> None:
         stopped: asyncio.Queue[int] = asyncio.Queue()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopped.put_nowait, number)
-        async with serving(jobs, local_jobs.address(folder), port, grace_s=0) as bound:
+        async with monitors.running(jobs, log.say), serving(jobs, local_jobs.address(folder), port, grace_s=0) as bound:
             secured = " with TLS" if port.tls_key_and_chain else ""
             log.say(f"listening on {HostPort(address.host, bound)}{secured}; history in {path}")
             return 128 + await stopped.get()

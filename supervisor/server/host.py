@@ -102,6 +102,9 @@ class JobHost:
 
     async def report(self) -> Report:
         await self._look(deep=False)
+        return self.report_without_look()
+
+    def report_without_look(self) -> Report:
         return self._job.report(self._loop.time())
 
     async def inspect(self) -> Inspection:

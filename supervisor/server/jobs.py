@@ -31,6 +31,7 @@ class Jobs:
     ) -> None:
         """An embedded supervisor ends with its own job, so it takes `only` the job of that name."""
         self.saver = Saver(history.save, warn)
+        self.listeners: list[Callable[[Report], None]] = []  # Each is given every report that the core publishes.
         self._history = history
         self._warn = warn
         self._only = only
@@ -81,6 +82,8 @@ class Jobs:
         # Until its first attempt a job may yet turn out to be an older one, under that one's id.
         if report.ranks or report.HasField("exit_status"):
             self.saver.save(report)
+        for listener in self.listeners:  # Later, so that none can delay or break the orders that follow a report.
+            asyncio.get_running_loop().call_soon(listener, report)
         if self._logged is not None and self._logged.get(report.id) != (news := _news(report)):
             self._logged[report.id] = news
             self._warn(plain(f"job {report.job}: {news}"))

@@ -1,0 +1,55 @@
+# Prometheus rules for `--http`. They expect the scrape job to be named nccl-supervisor: see docs/monitoring.md.
+groups:
+  - name: nccl-supervisor
+    rules:
+      - alert: TrainingJobFailed
+        expr: nccl_supervisor_state{state="failed"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has failed. `supervisor incidents` says why."
+
+      - alert: TrainingJobKeepsFailing
+        expr: sum without (kind) (increase(nccl_supervisor_incidents_total{kind!="straggler"}[30m])) >= 3
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has had three or more faults in 30 minutes."
+
+      - alert: TrainingJobHeldUp
+        expr: nccl_supervisor_longest_wait_seconds > 300 and nccl_supervisor_hold_seconds == 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Ranks of job {{ $labels.job_name }} have waited {{ $value | humanizeDuration }} for another."
+
+      - alert: TrainingJobNotTraining
+        expr: >-
+          nccl_supervisor_training == 0
+          unless ignoring (state) nccl_supervisor_state{state=~"succeeded|failed|stopped"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has been waiting, starting or stopping for 15 minutes."
+
+      # If every node is lost, nobody is left to wait, and no incident opens.
+      - alert: TrainingRanksUnreachable
+        expr: >-
+          nccl_supervisor_ranks{state="unreachable"} > 0
+          unless ignoring (state) nccl_supervisor_state{state=~"succeeded|failed|stopped"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The supervisor is out of touch with {{ $value }} ranks of job {{ $labels.job_name }}."
+
+      - alert: TrainingJobOutOfRestarts
+        expr: >-
+          nccl_supervisor_restarts_used >= (nccl_supervisor_restarts_allowed > 0)
+          and ignoring (state) nccl_supervisor_state{state="running"} == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has used its last restart. The next fault ends it."
+
+      - alert: TrainingSupervisorDown
+        expr: up{job="nccl-supervisor"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The supervisor at {{ $labels.instance }} does not answer. Jobs train on, but none is restarted."

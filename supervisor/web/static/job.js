@@ -1,0 +1,87 @@
+// One job. From the top: whether it trains and what broke, the ranks, the attempts, and the incidents.
+
+import { el, facts, update } from "./dom.js";
+import { Grid } from "./grid.js";
+import { Incidents } from "./incidents.js";
+import { timeline } from "./timeline.js";
+import { TONE_MARKS, clock, count, duration, size } from "./words.js";
+
+export class JobView {
+  crumb = "";
+  title = "";
+  #state = el("div.state");
+  #figures = el("div.figures");
+  #newsHeading = el("p.eyebrow");
+  #news = el("div.news");
+  #banner = el("section", { id: "banner" }, this.#state, el("div", this.#newsHeading, this.#news), this.#figures);
+  #waits = el("section.card", { id: "waits" });
+  #attempts = el("section.card", { id: "attempts" });
+  #grid;
+  #incidents;
+
+  constructor(id) {
+    this.question = ["job", { id }];
+    this.#grid = new Grid(id);
+    this.#incidents = new Incidents(id);
+    const columns = el("div.columns", this.#grid.element, this.#attempts);
+    this.element = el("div.stack", this.#banner, this.#waits, columns, this.#incidents.element);
+  }
+
+  show(job) {
+    this.crumb = job.name;
+    this.title = `${TONE_MARKS[job.tone]} ${job.name}: ${job.words}`;
+    this.#banner.className = `card ${job.tone}`;
+    update(this.#state, [job.tone, job.words, job.name, size(job)], state);
+    this.#showNews(job);
+    update(this.#figures, figures(job), facts);
+    this.#waits.hidden = !job.waits.length && !job.other_waiters;
+    update(this.#waits, [job.waits, job.other_waiters], waits);
+    this.#grid.show(job.grid);
+    update(this.#attempts, [job.attempts, job.updated_at, job.ended], timeline);
+    this.#incidents.show(job);
+  }
+
+  #showNews({ countdowns, latest, updated_at: now, ended }) {
+    if (countdowns.length) {
+      this.#newsHeading.textContent = "Now";
+      update(this.#news, countdowns.slice(0, 3), (lines) => lines.map((line) => el("p.lead", line)));
+    } else if (latest) {
+      const age = ended ? "" : `, ${duration(now - latest.at)} ago`;
+      this.#newsHeading.textContent = `Last incident · ${latest.kind} at ${clock(latest.at)}${age}`;
+      update(this.#news, [latest.summary, latest.details.slice(0, 3), latest.outcome], incident);
+    } else {
+      this.#newsHeading.textContent = "";
+      update(this.#news, null, () => el("p.lead.muted", "No incidents."));
+    }
+  }
+}
+
+function state([tone, words, name, ranks]) {
+  return [el(`span.mark.${tone}`, TONE_MARKS[tone]), el("div", el("h1", words), el("p.muted", `${name} · ${ranks}`))];
+}
+
+function incident([summary, details, outcome]) {
+  return [el("p.lead", summary), details.map((line) => el("p.code", line)), el("p.outcome", outcome)];
+}
+
+function figures(job) {
+  const age = job.updated_at - job.started_at;
+  return [
+    ["Attempt", String(job.attempt)],
+    ["Restarts used", `${job.restarts} of ${job.max_restarts}`],
+    ["Lost to faults", duration(job.lost_s)],
+    ["Spent training", age > 0 ? `${Math.min((100 * job.training_s) / age, 100).toFixed(1)}%` : "–"],
+    [job.ended ? "Lasted" : "Running for", duration(age)],
+    job.spare_count && ["Spares", count(job.spare_count, "node")],
+    job.held_s && ["On hold for", duration(job.held_s)],
+  ].filter(Boolean);
+}
+
+function waits([chains, others]) {
+  const side = (ranks, site) => el("div", el("strong", ranks), el("p.code", site));
+  return [
+    el("h2", "Who waits for whom"),
+    chains.map((wait) => el("div.wait", side(wait.who, wait.at), el("span.muted", "waiting for →"), side(wait.whom, wait.whom_at))),
+    others > 0 && el("p.muted", `${count(others, chains.length ? "more rank" : "rank")} waiting, at lines that are not shown.`),
+  ];
+}
