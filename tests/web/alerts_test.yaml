@@ -1,0 +1,69 @@
+# For `promtool test rules`. Each alert has a job that sets it off, and a lookalike that must not.
+rule_files: [../../deploy/alerts.yaml]
+tests:
+  - input_series:
+      - {series: 'nccl_supervisor_state{job_name="dead",state="failed"}', values: 1x30}
+      - {series: 'nccl_supervisor_state{job_name="fine",state="failed"}', values: 0x30}
+      - {series: 'nccl_supervisor_state{job_name="cut-off",state="running"}', values: 1x30}
+      - {series: 'nccl_supervisor_state{job_name="slow",state="failed"}', values: 0x30}
+      - {series: 'nccl_supervisor_training{job_name="dead"}', values: 0x30}
+      - {series: 'nccl_supervisor_training{job_name="fine"}', values: 0x10 1x20}
+      - {series: 'nccl_supervisor_training{job_name="slow"}', values: 0x30}
+      - {series: 'nccl_supervisor_ranks{job_name="dead",state="unreachable"}', values: 8x30}
+      - {series: 'nccl_supervisor_ranks{job_name="fine",state="unreachable"}', values: 0x18 8 8}
+      - {series: 'nccl_supervisor_ranks{job_name="cut-off",state="unreachable"}', values: 16x30}
+      - {series: 'up{job="nccl-supervisor",instance="head:8080"}', values: 0x30}
+      - {series: 'up{job="other",instance="head:9100"}', values: 0x30}
+    alert_rule_test:
+      - alertname: TrainingJobFailed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job_name: dead, state: failed, severity: critical}
+            exp_annotations: {summary: "Job dead has failed. `supervisor incidents` says why."}
+      - alertname: TrainingJobNotTraining
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job_name: slow, severity: warning}
+            exp_annotations: {summary: "Job slow has been waiting, starting or stopping for 15 minutes."}
+      - alertname: TrainingRanksUnreachable
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job_name: cut-off, state: unreachable, severity: critical}
+            exp_annotations: {summary: "The supervisor is out of touch with 16 ranks of job cut-off."}
+      - alertname: TrainingSupervisorDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job: nccl-supervisor, instance: "head:8080", severity: warning}
+            exp_annotations: {summary: "The supervisor at head:8080 does not answer. Jobs train on, but none is restarted."}
+
+  - input_series:
+      - {series: 'nccl_supervisor_incidents_total{job_name="shaky",kind="crash"}', values: 0x10 2x20}
+      - {series: 'nccl_supervisor_incidents_total{job_name="shaky",kind="hang"}', values: 0x20 1x10}
+      - {series: 'nccl_supervisor_incidents_total{job_name="fine",kind="crash"}', values: 9x10 11x20}
+      - {series: 'nccl_supervisor_incidents_total{job_name="fine",kind="straggler"}', values: 0x10 5x20}
+      - {series: 'nccl_supervisor_longest_wait_seconds{job_name="shaky"}', values: 360x30}
+      - {series: 'nccl_supervisor_hold_seconds{job_name="shaky"}', values: 0x30}
+      - {series: 'nccl_supervisor_longest_wait_seconds{job_name="fine"}', values: 360x30}
+      - {series: 'nccl_supervisor_hold_seconds{job_name="fine"}', values: 600x30}
+      - {series: 'nccl_supervisor_state{job_name="shaky",state="running"}', values: 1x30}
+      - {series: 'nccl_supervisor_restarts_used{job_name="shaky"}', values: 3x30}
+      - {series: 'nccl_supervisor_restarts_allowed{job_name="shaky"}', values: 3x30}
+      - {series: 'nccl_supervisor_state{job_name="fine",state="running"}', values: 1x30}
+      - {series: 'nccl_supervisor_restarts_used{job_name="fine"}', values: 0x30}
+      - {series: 'nccl_supervisor_restarts_allowed{job_name="fine"}', values: 0x30}
+    alert_rule_test:
+      - alertname: TrainingJobKeepsFailing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job_name: shaky, severity: critical}
+            exp_annotations: {summary: "Job shaky has had three or more faults in 30 minutes."}
+      - alertname: TrainingJobHeldUp
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job_name: shaky, severity: warning}
+            exp_annotations: {summary: "Ranks of job shaky have waited 6m 0s for another."}
+      - alertname: TrainingJobOutOfRestarts
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job_name: shaky, severity: warning}
+            exp_annotations: {summary: "Job shaky has used its last restart. The next fault ends it."}

@@ -1,0 +1,133 @@
+"""`--webhook`, against a local server."""
+
+import base64
+
+import pytest
+
+from nccl_supervisor.supervisor.server import webhook
+from support.monitored import ENV
+from support.sandbox import DEADLINE_S, wait_for
+
+SHOUT = "<!channel> ``` <https://example.invalid|click> & @here"
+CRASHES = f"""
+import os, time
+print("started", dict(os.environ), flush=True)
+attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+while attempt == "1" and os.path.exists("stay"):
+    time.sleep(0.02)
+raise ValueError({SHOUT!r} + attempt)
+"""
+
+
+def events(receiver):
+    return [(message["event"], message["attempt"]) for message in receiver.messages]
+
+
+def test_each_incident_and_the_end_are_posted_once(sandbox, receiver):
+    env = ENV | {"NCCL_SUPERVISOR_WEBHOOK": receiver.url, "PYTHONPROFILEIMPORTTIME": "1"}
+    job = sandbox.run("--job=llama", "--max-restarts=1", sandbox.script(CRASHES), env=env, status=1)
+
+    assert events(receiver) == [("incident", 0), ("incident", 1), ("end", 1)]
+    first, second, end = receiver.messages
+    assert [first["incident"][name] for name in ("kind", "ranks", "action")] == ["crash", [0], "restart"]
+    assert first["incident"]["nodes"] == [job.report["ranks"][0]["node"]]
+    assert SHOUT in first["incident"]["summary"]
+    assert (second["incident"]["action"], end["job"], end["state"], end["exit_status"]) == (
+        "fail",
+        "llama",
+        "failed",
+        1,
+    )
+    for text in (message["text"] for message in receiver.messages):
+        assert "&lt;!channel&gt;" in text
+        assert text.count("```") == 2
+        assert [live for live in ("<", "@here", "://") if live in text] == []
+    assert "'RANK': '0'" in job.stdout
+    assert "hush-hush" not in job.stdout + job.stderr
+    assert ("grpc" in job.stderr, "aiohttp" in job.stderr) == (True, False)
+
+
+def test_a_receiver_that_never_answers_delays_neither_recovery_nor_exit(sandbox, receiver, start_job):
+    receiver.answering.clear()
+    daemon = sandbox.serve(f"--webhook={receiver.url}", env=ENV)
+    job = start_job(daemon, "llama")
+    job.crash(1, "first")
+    receiver.wait_for(1)
+    job.crash(1, "second")
+    job.finish()
+    daemon.process.terminate()
+    daemon.finish(143)
+
+    # All that happened before the first message had used up its tries.
+    assert job.exit_status == 0
+    assert set(events(receiver)) == {("incident", 0)}
+    assert daemon.stderr.count("a message to --webhook is lost: the receiver did not answer before") == 1
+    assert "hush-hush" not in daemon.stderr
+
+
+def test_a_new_supervisor_does_not_post_what_it_inherits(sandbox, receiver):
+    (sandbox.folder / "stay").touch()
+    first = sandbox.serve(f"--webhook={receiver.url}", env=ENV)
+    job = sandbox.start(f"--supervisor={first.address}", "--max-restarts=1", sandbox.script(CRASHES), env=ENV)
+    job.wait_for_output("started", 2)
+    receiver.wait_for(1)
+    first.process.terminate()
+    first.finish(143)
+    second = sandbox.serve(f"--webhook={receiver.url}", port=first.port, env=ENV)
+    second.wait_for(lambda: "attempt 1 running" in second.stderr, "the takeover")
+    (sandbox.folder / "stay").unlink()
+    receiver.wait_for(3)
+
+    assert events(receiver) == [("incident", 0), ("incident", 1), ("end", 1)]
+    assert len(job.finish(1).report["incidents"]) == 2
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(webhook, "PAUSES_S", (0, 0, 0))
+    return []
+
+
+@pytest.mark.parametrize(
+    ("statuses", "tries", "lost"), [([503, 429], 3, False), ([500] * 4, 4, True), ([404], 1, True), ([302], 1, True)]
+)
+def test_retries_are_bounded(receiver, warnings, statuses, tries, lost):
+    receiver.statuses = list(statuses)
+    sender = webhook.Webhook(receiver.url.replace("//", "//me:p%40ss@"), warnings.append)
+    sender.post({"n": 1})
+    sender.post({"n": 2})
+    receiver.wait_for(tries + 1)
+
+    assert [message["n"] for message in receiver.messages] == [1] * tries + [2]
+    assert [f"answered {statuses[-1]}" in warning for warning in warnings] == [True] * lost
+    assert receiver.headers["Authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
+
+
+def test_a_silent_receiver_is_given_up_on(receiver, warnings, monkeypatch):
+    monkeypatch.setattr(webhook, "TIMEOUT_S", 0.02)
+    receiver.answering.clear()
+    webhook.Webhook(receiver.url, warnings.append).post({})
+
+    assert "no answer in 0.02 s" in wait_for(lambda: warnings, "a warning")[0]
+
+
+def test_a_full_queue_drops_the_oldest(receiver, warnings, monkeypatch):
+    monkeypatch.setattr(webhook, "MAX_QUEUED", 2)
+    monkeypatch.setattr(webhook, "TIMEOUT_S", DEADLINE_S)
+    receiver.answering.clear()
+    sender = webhook.Webhook(receiver.url, warnings.append)
+    for number in range(6):
+        sender.post({"n": number})
+        receiver.wait_for(1)
+    receiver.answering.set()
+    sender.flush(DEADLINE_S)
+
+    assert [message["n"] for message in receiver.messages] == [0, 4, 5]
+    assert len(warnings) == 1
+
+
+def test_what_is_no_url():
+    bad = ["file:///hook", "http://", "http://host:port/", "http://[::1/", "https://host/a b", "https://höst/"]
+
+    assert list(filter(webhook.is_valid_url, [*bad, "https://[::1]:8443/a?b=c"])) == ["https://[::1]:8443/a?b=c"]
