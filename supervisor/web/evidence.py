@@ -16,7 +16,7 @@ def evidence(seen: RankObservation) -> View:
         "facts": [fact for fact in _facts(seen).items() if fact[1]],
         "traceback": "\n".join(map(plain, error.traceback.splitlines())),
         "stacks": [
-            {"thread": plain(stack.thread), "frames": [site_text(frame) for frame in reversed(stack.frames)]}
+            {"thread": plain(stack.thread), "frames": [site_text(frame) for frame in stack.frames]}
             for stack in stacks
         ],
         "collectives": [_collective(each) for each in look.collectives],
@@ -28,13 +28,19 @@ def _facts(seen: RankObservation) -> dict[str, str]:
     alive = not seen.HasField("exit")
     return {
         "pid": str(seen.pid or ""),
-        "process": exit_text(seen.exit.status) if not alive else "stopped" if seen.stopped else "",
+        "process": _process(seen),
         "out of memory": plain(seen.exit.out_of_memory),
         "heartbeats": "none" if seen.silent and alive else "",
         "doing": Look.Doing.Name(seen.look.doing).lower().replace("_", " ") if seen.look.doing else "",
         "signs of work": (", ".join(filter(signs.get, signs)) or "none") if alive and seen.HasField("activity") else "",
         "watchdog": plain(seen.heartbeat.watchdog_error),
     }
+
+
+def _process(seen: RankObservation) -> str:
+    if not seen.HasField("exit"):
+        return "stopped" if seen.stopped else ""
+    return "gone, status unknown" if seen.exit.status_unknown else exit_text(seen.exit.status)
 
 
 def _collective(collective: Collective) -> list[str]:

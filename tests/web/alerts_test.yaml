@@ -1,7 +1,8 @@
 # For `promtool test rules`. Each alert has a job that sets it off, and a lookalike that must not.
 rule_files: [../../deploy/alerts.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'nccl_supervisor_state{job_name="dead",state="failed"}', values: 1x30}
       - {series: 'nccl_supervisor_state{job_name="fine",state="failed"}', values: 0x30}
       - {series: 'nccl_supervisor_state{job_name="cut-off",state="running"}', values: 1x30}
@@ -36,7 +37,8 @@ tests:
           - exp_labels: {job: nccl-supervisor, instance: "head:8080", severity: warning}
             exp_annotations: {summary: "The supervisor at head:8080 does not answer. Jobs train on, but none is restarted."}
 
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'nccl_supervisor_incidents_total{job_name="shaky",kind="crash"}', values: 0x10 2x20}
       - {series: 'nccl_supervisor_incidents_total{job_name="shaky",kind="hang"}', values: 0x20 1x10}
       - {series: 'nccl_supervisor_incidents_total{job_name="fine",kind="crash"}', values: 9x10 11x20}

@@ -29,13 +29,20 @@ export function arrange(element, children) {
 }
 
 export function table(headers, rows) {
-  const row = (tag, cells) => el("tr", cells.map((cell) => el(tag, cell)));
+  const row = (tag, cells) =>
+    el(
+      "tr",
+      cells.map((cell) => el(tag, cell)),
+    );
   const body = rows.map((cells) => row("td", cells));
   return el("div.scrolls", el("table", el("thead", row("th", headers)), el("tbody", body)));
 }
 
 export function facts(pairs) {
-  return el("dl.facts", pairs.map(([name, value]) => el("div", el("dt", name), el("dd", value))));
+  return el(
+    "dl.facts",
+    pairs.map(([name, value]) => el("div", el("dt", name), el("dd", value))),
+  );
 }
 
 function present(children) {

@@ -32,7 +32,16 @@ export class Grid {
   #picked = el("div.picked");
   #caption = el("p.muted");
   #map = el("div.map");
-  element = el("section.card", { id: "ranks" }, el("h2", "Ranks"), this.#legend, this.#nodes, this.#picked, this.#caption, this.#map);
+  element = el(
+    "section.card",
+    { id: "ranks" },
+    el("h2", "Ranks"),
+    this.#legend,
+    this.#nodes,
+    this.#picked,
+    this.#caption,
+    this.#map,
+  );
   #jobId;
   #grid;
   #pickedNode = null;
@@ -59,9 +68,16 @@ export class Grid {
     const large = nodes.length > ALL_NODES_UP_TO || looks.length > ALL_RANKS_UP_TO;
     const shown = large ? [...new Set([...standingOut(nodes), nodes[this.#pickedNode]])].filter(Boolean) : nodes;
 
-    update(this.#legend, [...tally(looks)].sort(([a], [b]) => a.order - b.order), legend);
+    update(
+      this.#legend,
+      [...tally(looks)].sort(([a], [b]) => a.order - b.order),
+      legend,
+    );
+    this.#nodes.classList.toggle("roomy", looks.length <= 16 && nodes.length <= 3);
     update(this.#nodes, shown, () => shown.map((node) => this.#node(node)));
-    this.#caption.textContent = large ? "A square for each node, drawn as its worst rank. Click one for its ranks." : "";
+    this.#caption.textContent = large
+      ? "A square for each node, drawn as its worst rank. Click one for its ranks."
+      : "";
     this.#showMap(large ? nodes : []);
     this.#showPicked();
   }
@@ -70,7 +86,12 @@ export class Grid {
     const cells = looks.map((look, index) => {
       const label = `rank ${first + index}: ${look.name}`;
       const onclick = () => this.#pick(first + index);
-      return el(`button.cell.${look.tone}`, { title: label, ariaLabel: label, onclick }, el("i", look.mark), String(first + index));
+      return el(
+        `button.cell.${look.tone}`,
+        { title: label, ariaLabel: label, onclick },
+        el("i", look.mark),
+        String(first + index),
+      );
     });
     return el("div.node", el("h3", { title: name }, name), el("div.cells", cells));
   }
@@ -94,7 +115,8 @@ export class Grid {
   async #showPicked() {
     const rank = this.#pickedRank;
     const answer = rank === null ? null : await ask("rank", { id: this.#jobId, rank }).catch(() => null);
-    if (rank === this.#pickedRank) update(this.#picked, answer, () => answer && [el("h3", answer.title), facts(answer.facts)]);
+    if (rank === this.#pickedRank)
+      update(this.#picked, answer, () => answer && [el("h3", answer.title), facts(answer.facts)]);
   }
 }
 
@@ -113,5 +135,7 @@ function standingOut(nodes) {
 
 function legend(counts) {
   if (!counts.length) return el("li.muted", "None has started.");
-  return counts.map(([look, ranks]) => el("li", el(`i.swatch.${look.tone}`, look.mark), `${ranks.toLocaleString("en")} ${look.name}`));
+  return counts.map(([look, ranks]) =>
+    el("li", el(`i.swatch.${look.tone}`, look.mark), `${ranks.toLocaleString("en")} ${look.name}`),
+  );
 }

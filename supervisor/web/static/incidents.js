@@ -18,7 +18,8 @@ export class Incidents {
     const left = total > incidents.length ? `: the first and the last ${incidents.length - 1}` : "";
     this.#heading.textContent = count(total, "incident") + left;
     this.element.hidden = !total;
-    this.#shown = new Map(incidents.map(({ key }, index) => [key, this.#shown.get(key) ?? new Incident(this.#jobId, index === 0)]));
+    const keep = ({ key }, index) => [key, this.#shown.get(key) ?? new Incident(this.#jobId, { open: index === 0 })];
+    this.#shown = new Map(incidents.map(keep));
     for (const incident of incidents) this.#shown.get(incident.key).show(incident);
     arrange(this.element, [this.#heading, ...[...this.#shown.values()].map((each) => each.element)]);
   }
@@ -34,7 +35,7 @@ class Incident {
   #incident;
   #rank = null; // Whose evidence is shown, or on its way.
 
-  constructor(jobId, open) {
+  constructor(jobId, { open }) {
     this.#jobId = jobId;
     this.element.open = open;
     this.element.addEventListener("toggle", () => this.show(this.#incident));
@@ -49,14 +50,17 @@ class Incident {
       el("span.muted", `attempt ${attempt} · ${clock(at)}${lostS ? ` · ${duration(lostS)} lost` : ""}`),
     ]);
     if (!this.element.open) return;
-    update(this.#story, { ...incident, lost_s: 0 }, story);
-    update(this.#tabs, witnesses, () => witnesses.length ? [el("h3", "Evidence"), witnesses.map((each) => this.#tab(each))] : el("p.muted", "No evidence is kept."));
+    update(this.#story, { ...incident, lost_s: null }, story);
+    update(this.#tabs, witnesses, () => {
+      if (!witnesses.length) return el("p.muted", "No evidence is kept.");
+      return [el("h3", "Evidence of rank"), witnesses.map((each) => this.#tab(each))];
+    });
     if (this.#rank === null && witnesses.length) this.#showEvidence(witnesses[0][0]);
   }
 
   #tab([rank, blamed]) {
     const settings = { value: rank, ariaPressed: rank === this.#rank, onclick: () => this.#showEvidence(rank) };
-    return el("button", settings, `rank ${rank}`, blamed && el("b", " at fault"));
+    return el("button", settings, String(rank), blamed && el("b", " at fault"));
   }
 
   async #showEvidence(rank) {
@@ -66,6 +70,8 @@ class Incident {
     if (rank !== this.#rank) return;
     if (!answer) this.#rank = null; // The next poll asks again.
     update(this.#evidence, answer, evidence);
+    const traceback = this.#evidence.querySelector(".traceback");
+    traceback?.scrollTo(0, traceback.scrollHeight); // The exception is at its end.
   }
 }
 
@@ -81,10 +87,13 @@ function story({ details, hint, outcome, phases, recorder_dumps: dumps }) {
 
 function evidence(seen) {
   if (!seen) return el("p.muted", "The evidence could not be fetched.");
-  const stack = ({ thread, frames }) => [el("h4", `${thread || "Thread"}, innermost call last`), el("pre", frames.join("\n"))];
+  const stack = ({ thread, frames }) => [
+    el("h4", `Thread ${thread}, innermost call first`),
+    el("pre", frames.join("\n")),
+  ];
   const [main, ...others] = seen.stacks;
   const code = [
-    seen.traceback && [el("h4", "Traceback"), el("pre", seen.traceback)],
+    seen.traceback && [el("h4", "Traceback"), el("pre.traceback", seen.traceback)],
     main && stack(main),
     others.length > 0 && el("details", el("summary", count(others.length, "other thread")), others.map(stack)),
   ];
@@ -92,5 +101,5 @@ function evidence(seen) {
     el("h4", "Last collectives, newest first"),
     table(["Collective", "Group", "Input", "State"], [...seen.collectives].reverse()),
   ];
-  return [facts(seen.facts), el("div.columns", code.some(Boolean) && el("div", code), collectives && el("div.collectives", collectives))];
+  return [facts(seen.facts), el("div.columns", el("div", code), el("div.collectives", collectives))];
 }

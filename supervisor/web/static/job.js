@@ -11,7 +11,7 @@ export class JobView {
   title = "";
   #state = el("div.state");
   #figures = el("div.figures");
-  #newsHeading = el("p.eyebrow");
+  #newsHeading = el("p.muted");
   #news = el("div.news");
   #banner = el("section", { id: "banner" }, this.#state, el("div", this.#newsHeading, this.#news), this.#figures);
   #waits = el("section.card", { id: "waits" });
@@ -41,14 +41,15 @@ export class JobView {
     this.#incidents.show(job);
   }
 
-  #showNews({ countdowns, latest, updated_at: now, ended }) {
-    if (countdowns.length) {
+  #showNews({ countdowns, latest, attempt, updated_at: now, ended }) {
+    const unhealed = latest?.acted_on && latest.attempt === attempt;
+    if (countdowns.length && !unhealed) {
       this.#newsHeading.textContent = "Now";
       update(this.#news, countdowns.slice(0, 3), (lines) => lines.map((line) => el("p.lead", line)));
     } else if (latest) {
       const age = ended ? "" : `, ${duration(now - latest.at)} ago`;
-      this.#newsHeading.textContent = `Last incident · ${latest.kind} at ${clock(latest.at)}${age}`;
-      update(this.#news, [latest.summary, latest.details.slice(0, 3), latest.outcome], incident);
+      this.#newsHeading.textContent = `Last incident: ${latest.kind} at ${clock(latest.at)}${age}`;
+      update(this.#news, [latest.summary, latest.details.slice(0, 3), [latest.outcome, ...countdowns]], incident);
     } else {
       this.#newsHeading.textContent = "";
       update(this.#news, null, () => el("p.lead.muted", "No incidents."));
@@ -60,8 +61,9 @@ function state([tone, words, name, ranks]) {
   return [el(`span.mark.${tone}`, TONE_MARKS[tone]), el("div", el("h1", words), el("p.muted", `${name} · ${ranks}`))];
 }
 
-function incident([summary, details, outcome]) {
-  return [el("p.lead", summary), details.map((line) => el("p.code", line)), el("p.outcome", outcome)];
+function incident([summary, details, outcomes]) {
+  const lines = (selector, texts) => texts.map((text) => el(selector, text));
+  return [el("p.lead", summary), lines("p.code", details), lines("p.outcome", outcomes)];
 }
 
 function figures(job) {
@@ -81,7 +83,10 @@ function waits([chains, others]) {
   const side = (ranks, site) => el("div", el("strong", ranks), el("p.code", site));
   return [
     el("h2", "Who waits for whom"),
-    chains.map((wait) => el("div.wait", side(wait.who, wait.at), el("span.muted", "waiting for →"), side(wait.whom, wait.whom_at))),
-    others > 0 && el("p.muted", `${count(others, chains.length ? "more rank" : "rank")} waiting, at lines that are not shown.`),
+    chains.map((wait) =>
+      el("div.wait", side(wait.who, wait.at), el("span.muted", "waiting for →"), side(wait.whom, wait.whom_at)),
+    ),
+    others > 0 &&
+      el("p.muted", `${count(others, chains.length ? "more rank" : "rank")} waiting, at lines that are not shown.`),
   ];
 }

@@ -18,12 +18,14 @@ export class ListView {
     // An old failure must not push aside the jobs that run.
     const [running, ended] = [jobs.filter((job) => !job.ended), jobs.filter((job) => job.ended)];
     const troubled = running.filter((job) => URGENCY[job.tone] < 2).length;
-    this.title = troubled ? `${troubled} of ${count(running.length, "job")} not training` : count(running.length, "job");
+    this.title = troubled
+      ? `${troubled} of ${count(running.length, "job")} not training`
+      : count(running.length, "job");
     this.#rows = new Map(jobs.map((job) => [job.id, this.#rows.get(job.id) ?? link(job)]));
-    // Without the times that always move, or a row would be redrawn under a click.
-    for (const job of jobs) update(this.#rows.get(job.id), { ...job, updated_at: 0, training_s: 0 }, row);
-    const section = (heading, members) => (members.length ? [heading, ...members.map((job) => this.#rows.get(job.id))] : []);
-    arrange(this.element, jobs.length ? [...section(el("h2", "Jobs"), running), ...section(el("h2", "Ended"), ended)] : [this.#empty]);
+    for (const job of jobs) update(this.#rows.get(job.id), job, row);
+    const section = (heading, members) =>
+      members.length ? [el("h2", heading), ...members.map((job) => this.#rows.get(job.id))] : [];
+    arrange(this.element, jobs.length ? [...section("Jobs", running), ...section("Ended", ended)] : [this.#empty]);
   }
 }
 
@@ -32,11 +34,17 @@ function link(job) {
 }
 
 function row(job) {
-  const history = job.incident_count ? `${count(job.incident_count, "incident")}, ${duration(job.lost_s)} lost` : "no incidents";
+  const history = job.incident_count
+    ? `${count(job.incident_count, "incident")}, ${duration(job.lost_s)} lost`
+    : "no incidents";
   const latest = job.latest && `${clock(job.latest.at)} ${job.latest.kind}: ${job.latest.summary}`;
   return [
     el(`span.mark.${job.tone}`, TONE_MARKS[job.tone]),
     el("div", el("h3", job.name), el(`strong.${job.tone}`, job.words)),
-    el("div", el("p", job.countdowns[0] ?? latest), el("p.muted", `${size(job)} · attempt ${job.attempt} · ${history}`)),
+    el(
+      "div",
+      el("p", job.countdowns[0] ?? latest),
+      el("p.muted", `${size(job)} · attempt ${job.attempt} · ${history}`),
+    ),
   ];
 }

@@ -55,7 +55,8 @@ function show(answer) {
 
 function showMissing() {
   const text = "This supervisor does not have that job. If it has just started, the job's nodes have yet to return. ";
-  if (!byId("missing")) arrange(byId("view"), [el("p.card", { id: "missing" }, text, el("a", { href: "#" }, "All jobs"))]);
+  if (!byId("missing"))
+    arrange(byId("view"), [el("p.card", { id: "missing" }, text, el("a", { href: "#" }, "All jobs"))]);
   showLive("No such job");
 }
 
@@ -68,7 +69,7 @@ function showLive(title) {
 function showLost() {
   const text =
     `✕ Lost the supervisor. ${heardAt ? `This is how things stood at ${clock(heardAt)}. ` : ""}` +
-    "Jobs train on without one, but one that is part of a job ends with it. Trying again…";
+    "Training may go on, or the job that hosted it may have ended. Trying again…";
   if (byId("lost").textContent !== text) byId("lost").textContent = text;
   document.title = "✕ Lost the supervisor · nccl-supervisor";
   setConnection("lost");

@@ -20,18 +20,26 @@ export function timeline([attempts, now, ended]) {
   const bar = el(
     "div.bar",
     trained.map((each) => span("training", each.training_at, each.ended_at ?? now, `attempt ${each.attempt} trained`)),
-    faulted.map((each) => span("lost", each.ended_at, Math.min(each.ended_at + each.lost_s, now), `lost to a ${each.fault}`)),
+    faulted.map((each) =>
+      span("lost", each.ended_at, Math.min(each.ended_at + each.lost_s, now), `lost to a ${each.fault}`),
+    ),
   );
-  const rows = attempts.slice(-MAX_ROWS).reverse().map((each) => [
-    String(each.attempt),
-    clock(each.started_at),
-    each.training_at === null ? "–" : duration((each.ended_at ?? now) - each.training_at),
-    each.fault ? [each.fault, each.blamed].filter(Boolean).join(", ") : "–",
-    each.fault ? duration(each.lost_s) : "–",
-  ]);
+  const rows = attempts
+    .slice(-MAX_ROWS)
+    .reverse()
+    .map((each) => [
+      String(each.attempt),
+      clock(each.started_at),
+      each.training_at === null ? "–" : duration((each.ended_at ?? now) - each.training_at),
+      each.fault ? [each.fault, each.blamed].filter(Boolean).join(", ") : "–",
+      each.fault ? duration(each.lost_s) : "–",
+    ]);
   return [
     el("h2", "Attempts"),
-    el("ul.legend", Object.entries(KINDS).map(([kind, words]) => el("li", el(`i.swatch.${kind}`), words))),
+    el(
+      "ul.legend",
+      Object.entries(KINDS).map(([kind, words]) => el("li", el(`i.swatch.${kind}`), words)),
+    ),
     bar,
     el("p.axis.muted", el("span", clock(start)), el("span", ended ? clock(now) : "now")),
     table(["Attempt", "Started", "Trained", "Fault", "Lost"], rows),

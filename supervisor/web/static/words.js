@@ -27,4 +27,4 @@ export function size(job) {
 }
 
 /** A shape for each tone, for those who cannot tell the colours apart. */
-export const TONE_MARKS = { good: "✓", warn: "…", bad: "✕", quiet: "–" };
+export const TONE_MARKS = { good: "✓", warn: "!", bad: "✕", quiet: "–" };
