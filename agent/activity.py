@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from nccl_supervisor.agent import tcp
+from nccl_supervisor.ncclext import messages, procfs
 from nccl_supervisor.proto.v1.observation_pb2 import Activity
 
 # Above what an idle rank's polling threads and keepalives use, and far below any real work.
@@ -22,26 +19,23 @@ _NETWORK_BYTES_PER_S = 1024
 
 _MIN_INTERVAL_S = 0.7  # CPU time comes in ticks of 10 ms.
 _MAX_INTERVAL_S = 5.0
-_IO_TRIES = 10
-_IO_COUNTS = re.compile(r"^(?:rchar|wchar|read_bytes|write_bytes): (\d+)$", re.MULTILINE)
-_HOUSEKEEPING_THREADS = re.compile(r"pt_nccl|NCCL|gloo_tcp_loop|cuda-EvtHandlr")
 
 
 @dataclass(frozen=True)
 class Tree:
-    root: int  # The reaper, which holds the CPU time of the tree's dead.
+    root: int  # The reaper or the witness, which holds the CPU time of the tree's dead.
     worker: int
     our_thread: int
 
 
-@dataclass
+@dataclass(frozen=True)
 class Usage:
     """Running totals."""
 
-    cpu_s: float = 0.0
-    disk_bytes: int = 0
-    in_disk_wait: bool = False
-    socket_bytes: dict[int, int] = field(default_factory=dict)  # By inode.
+    cpu_s: float
+    disk_bytes: int
+    in_disk_wait: bool
+    socket_bytes: dict[int, int]  # By inode.
 
 
 class ActivityMeter:
@@ -82,69 +76,25 @@ class ActivityMeter:
         return activity
 
 
-def measure(trees: Mapping[int, Tree], store_port: int) -> dict[int, Usage]:
-    """Reads much of /proc, so it belongs on a thread."""
-    children: dict[int, list[psutil.Process]] = defaultdict(list)
-    for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            children[process.ppid()].append(process)
-    sockets = {inode: c.bytes_moved for inode, c in tcp.connections().items() if c.peer_port != store_port}
-    return {key: _usage(tree, children, sockets) for key, tree in trees.items()}
+def measure(
+    trees: Mapping[int, Tree | messages.Usage], store_port: int, workers: Collection[int] = ()
+) -> dict[int, Usage]:
+    """Reads much of /proc, so it belongs on a thread. A worker that we cannot see has measured its own tree.
 
+    `workers` are the pids of all ranks. Under Lightning rank 0 is the parent of the others, whose work is not its own.
+    """
+    children = procfs.children()
+    moved = {inode: c.bytes_moved for inode, c in tcp.connections().items() if c.peer_port != store_port}
 
-def _usage(tree: Tree, children: Mapping[int, list[psutil.Process]], sockets: Mapping[int, int]) -> Usage:
-    usage = Usage()
-    members = list(children.get(tree.root, []))
-    for process in members:
-        members += children.get(process.pid, [])
-    with contextlib.suppress(psutil.Error):
-        members.append(psutil.Process(tree.root))
-    for process in members:
-        with contextlib.suppress(psutil.Error, OSError), process.oneshot():
-            usage.cpu_s += sum(process.cpu_times()[:4])
-            usage.in_disk_wait |= process.status() == psutil.STATUS_DISK_SLEEP
-            if process.pid == tree.worker:
-                usage.cpu_s -= _housekeeping_cpu_s(process, tree.our_thread)
-            usage.socket_bytes.update({inode: sockets[inode] for inode in _socket_inodes(process.pid) & sockets.keys()})
-            usage.disk_bytes += _disk_bytes(process.pid, tree.our_thread if process.pid == tree.worker else 0)
-    return usage
+    def usage(tree: Tree | messages.Usage) -> Usage:
+        if isinstance(tree, Tree):
+            others = (procfs.tree(pid, children) for pid in children.get(tree.worker, []) if pid in workers)
+            members = set(procfs.tree(tree.root, children)).difference(*others)
+            tree = procfs.usage(list(members), tree.worker, tree.our_thread)
+        sockets = {inode: moved[inode] for inode in tree["sockets"] if inode in moved}
+        return Usage(tree["cpu_s"], tree["disk_bytes"], tree["in_disk_wait"], sockets)
 
-
-def _disk_bytes(pid: int, our_thread: int) -> int:
-    """Without our own thread's, which reads source files for the very look that this is measured for."""
-    ours = f"/proc/{pid}/task/{our_thread}/io"
-    for _ in range(_IO_TRIES):
-        before, total, after = _io_bytes(ours), _io_bytes(f"/proc/{pid}/io"), _io_bytes(ours)
-        if before == after:
-            break
-    return total - after
-
-
-def _io_bytes(path: str) -> int:
-    # The counts of characters include network file systems; the counts of bytes include memory-mapped files.
-    with contextlib.suppress(OSError):  # Some kernels keep no such counts.
-        return sum(map(int, _IO_COUNTS.findall(Path(path).read_text())))
-    return 0
-
-
-def _housekeeping_cpu_s(process: psutil.Process, our_thread: int) -> float:
-    total = 0.0
-    for thread in process.threads():
-        with contextlib.suppress(OSError):
-            name = Path(f"/proc/{process.pid}/task/{thread.id}/comm").read_text(errors="replace")
-            if thread.id == our_thread or _HOUSEKEEPING_THREADS.match(name):
-                total += thread.user_time + thread.system_time
-    return total
-
-
-def _socket_inodes(pid: int) -> set[int]:
-    inodes = set()
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        with contextlib.suppress(OSError):
-            if (target := os.readlink(f"/proc/{pid}/fd/{fd}")).startswith("socket:["):
-                inodes.add(int(target[8:-1]))
-    return inodes
+    return {key: usage(tree) for key, tree in trees.items()}
 
 
 def stop_state(pid: int) -> tuple[bool, bool]:

@@ -9,7 +9,8 @@ from typing import Any, cast
 
 from nccl_supervisor.agent.clock import Clock
 from nccl_supervisor.agent.listener import Connection
-from nccl_supervisor.ncclext.messages import AgentMessage, WorkerMessage
+from nccl_supervisor.ncclext import messages
+from nccl_supervisor.ncclext.messages import AgentMessage, Recipe, Usage, WorkerMessage
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look
 
 _MAX_DUMP_BYTES = 1 << 20
@@ -28,6 +29,9 @@ class Attachment:
         self.answered = 0  # The id of the last look.
         self.abortable: bool | None = None  # None until it is fenced.
         self.aborted: bool | None = None
+        self.recorder = ""  # The end of its Flight Recorder, as of its last evidence.
+        self.recipe: Recipe | None = None
+        self.usage: Usage | None = None  # Its own measure, until it has been used.
         self.dump = b""
         self.dump_grew_at = 0.0
         self.open_connections = 0
@@ -86,7 +90,7 @@ class Attachment:
 
     def _take(self, message: WorkerMessage) -> None:
         now = self._heard_at = self._clock.now()
-        news = message.keys() != {"heartbeat"}
+        news = not message.keys() <= {"heartbeat", "recorder", "recipe", "usage", "pause_s"}
         if "heartbeat" in message:
             news |= self._take_heartbeat(Heartbeat(**cast(Any, message["heartbeat"])), now)
         if "look" in message:
@@ -97,10 +101,12 @@ class Attachment:
         if "pause_s" in message:
             self._paused_until = now + message["pause_s"]
             self.moved_at = now
-            news = False  # A script may pause at every step.
         if "warning" in message:
             self._warn(message["warning"])
         self.thread_id = message.get("thread_id", self.thread_id)
+        self.recorder = message.get("recorder", self.recorder)
+        self.recipe = message.get("recipe", self.recipe)
+        self.usage = message.get("usage", self.usage)
         self.abortable = message.get("fenced", self.abortable)
         self.aborted = message.get("aborted", self.aborted)
         if news:
@@ -118,4 +124,4 @@ class Attachment:
 
 
 def _news(heartbeat: Heartbeat) -> object:
-    return heartbeat.phase, heartbeat.seems_waiting, heartbeat.watchdog_error, heartbeat.collectives > 0
+    return messages.news(heartbeat.phase, heartbeat.seems_waiting, heartbeat.watchdog_error, heartbeat.collectives)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import signal
+from collections.abc import Callable
 
 from nccl_supervisor.agent import activity
 from nccl_supervisor.agent.clock import Clock
@@ -24,6 +25,7 @@ class Attempt:
         self.number = number
         self.start = start
         self.ranks: dict[int, Rank] = {}
+        self.fenced = False
         self.over = False  # Its processes are gone.
         self._clock = clock
 
@@ -39,7 +41,7 @@ class Attempt:
         }
         for rank in self.ranks.values():
             if worker := rank.listening:
-                worker.send(message)
+                worker.send(message if rank.tree.visible else {**message, "measure": True})
 
         def answered() -> bool:
             workers = (rank.listening for rank in self.ranks.values())
@@ -47,11 +49,12 @@ class Attempt:
 
         mute = [rank for rank in self.ranks.values() if request.evidence and rank.exit is None and not rank.listening]
         await asyncio.gather(
-            self._clock.until(answered, _LOOK_S), self._measure(), *(rank.dump_stacks() for rank in mute)
+            self._clock.until(answered, _LOOK_S), self._measure(answered), *(rank.dump_stacks() for rank in mute)
         )
 
     async def fence(self, save_timeout_s: float) -> None:
         """Afterwards no rank runs user code: each is fenced, or has been sent SIGKILL."""
+        self.fenced = True
         await asyncio.gather(*(self._fence(rank, save_timeout_s) for rank in self.ranks.values()))
         # Not before the rest are fenced, or they would fail on the closed connections and bury the cause.
         for rank in self.ranks.values():
@@ -101,14 +104,14 @@ class Attempt:
             if rank.dump_shows_save:
                 await self._clock.until(settled, deadline - self._clock.now())
 
-    async def _measure(self) -> None:
+    async def _measure(self, answered: Callable[[], bool]) -> None:
         now = self._clock.now()
         due = {n: rank for n, rank in self.ranks.items() if rank.exit is None and rank.meter.is_due(now)}
-        if due:
-            trees = {number: rank.tree_to_measure() for number, rank in due.items()}
+        if not all(rank.tree.visible for rank in due.values()):
+            await self._clock.until(answered, _LOOK_S)
+        if trees := {number: tree for number, rank in due.items() if (tree := rank.to_measure())}:
+            workers = {rank.tree.pid for rank in self.ranks.values()}
+            measuring = asyncio.to_thread(activity.measure, trees, self.start.store.port, workers)
             with contextlib.suppress(asyncio.TimeoutError):
-                usages = await asyncio.wait_for(
-                    asyncio.to_thread(activity.measure, trees, self.start.store.port), _LOOK_S
-                )
-                for number, usage in usages.items():
+                for number, usage in (await asyncio.wait_for(measuring, _LOOK_S)).items():
                     due[number].meter.add(usage, now)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from typing import NamedTuple
 
 from nccl_supervisor.ncclext import frames
@@ -11,6 +12,13 @@ from nccl_supervisor.proto.v1.observation_pb2 import Frame, Stack
 
 _THREAD = re.compile(r"(Current thread|Thread) (0x[0-9a-f]+)")
 _FRAME = re.compile(r'  File "(.*)", line (\d+|\?+) in (.*)')
+_FATAL_SIGNALS = {
+    b"Segmentation fault": signal.SIGSEGV,
+    b"Aborted": signal.SIGABRT,
+    b"Bus error": signal.SIGBUS,
+    b"Illegal instruction": signal.SIGILL,
+    b"Floating": signal.SIGFPE,
+}
 
 
 class Dump(NamedTuple):
@@ -42,6 +50,11 @@ def parse(text: str) -> Dump:
     ]
     site = frames.site(faulted or main)
     return Dump(stacks, Frame(**site) if site else None, main, died_in_native_thread=fatal and faulted is None)
+
+
+def fatal_signal(text: bytes) -> int:
+    """The signal that the dump was written for, or 0."""
+    return next((number for name, number in _FATAL_SIGNALS.items() if b"Fatal Python error: " + name in text), 0)
 
 
 def _is_ours(place: Place) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from nccl_supervisor.agent.launch import Launch
 from nccl_supervisor.ncclext import messages
 from nccl_supervisor.proto.v1.supervisor_pb2 import Start
 
-_BOOT_FOLDER = Path(messages.__file__).with_name("boot")
+BOOT_FOLDER = Path(messages.__file__).with_name("boot")
 
 _NCCL_DEFAULTS = {
     # PyTorch's watchdog is the last line of defence. In mode 3 it ends the process; in torchrun's mode 1 it
@@ -18,6 +19,12 @@ _NCCL_DEFAULTS = {
     # Only timing tells a GPU that never starts a collective from those that wait in it.
     "NCCL_ENABLE_TIMING": "1",
 }
+
+
+def companion_environment(given: Mapping[str, str], socket: Path) -> dict[str, str]:
+    """For another launcher, which hands it on to its workers."""
+    # With one store for all its attempts, torchrun's restarted ranks would dial the addresses of the dead.
+    return _with_ncclext({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", **given}, socket)
 
 
 def worker_environment(
@@ -42,18 +49,24 @@ def worker_environment(
         "TORCHELASTIC_SIGNALS_TO_HANDLE": launch.signals_to_handle,
         "TORCHELASTIC_ERROR_FILE": error_file,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        messages.SOCKET_VARIABLE: socket,
         messages.ATTEMPT_VARIABLE: attempt,
     }
     environment = {**launch.environment, **{name: str(value) for name, value in variables.items()}}
     if launch.workers > 1:
         environment.setdefault("OMP_NUM_THREADS", "1")
-    for old_name, value in _NCCL_DEFAULTS.items():
-        environment.setdefault(f"TORCH_{old_name}", environment.get(old_name, value))
     if launch.virtual_local_rank:
         visible = environment.get("CUDA_VISIBLE_DEVICES")
         environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[local_rank].strip() if visible else str(local_rank)
         environment["LOCAL_RANK"] = "0"
+    if launch.standbys and start.restarts < max_restarts:
+        environment[messages.RECIPE_VARIABLE] = ",".join(launch.preload)
+    return _with_ncclext(environment, socket)
+
+
+def _with_ncclext(environment: dict[str, str], socket: Path) -> dict[str, str]:
+    for old_name, value in _NCCL_DEFAULTS.items():
+        environment.setdefault(f"TORCH_{old_name}", environment.get(old_name, value))
+    environment[messages.SOCKET_VARIABLE] = str(socket)
     users_path = [environment["PYTHONPATH"]] if "PYTHONPATH" in environment else []
-    environment["PYTHONPATH"] = os.pathsep.join([str(_BOOT_FOLDER), *users_path])
+    environment["PYTHONPATH"] = os.pathsep.join([str(BOOT_FOLDER), *users_path])
     return environment

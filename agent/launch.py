@@ -44,3 +44,5 @@ class Launch:
     store_port: int  # 0: any.
     store_is_public: bool  # Other machines must reach it.
     logs: LogSettings
+    standbys: bool = False
+    preload: tuple[str, ...] = ()

@@ -68,6 +68,7 @@ class WorkerListener:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             listener = socket.socket(socket.AF_UNIX)
             listener.bind(str(self.path))
+            self.path.chmod(0o600)
             listener.listen(1024)
             listener.setblocking(False)
             self._accepting = asyncio.create_task(self._accept(listener))

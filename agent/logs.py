@@ -47,6 +47,11 @@ class Logs:
             self._is_teed(local_rank, Streams.STDERR) or not self._is_logged(local_rank, Streams.STDERR)
         )
 
+    def standby_output(self, local_rank: int) -> list[int | None]:
+        """A stdout and stderr that are a terminal only if the worker's will be."""
+        inherited = (self._is_shown(local_rank) and not self._is_logged(local_rank, stream) for stream in _NAMES)
+        return [None if each else subprocess.DEVNULL for each in inherited]
+
     @contextlib.contextmanager
     def open(self, attempt: int, local_rank: int, rank: int) -> Iterator[WorkerOutput]:
         """The descriptors are valid inside the block, which is where the worker must be started."""

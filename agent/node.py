@@ -1,26 +1,26 @@
 """The agent of one node: it does what the supervisor says, one stage at a time.
 
-By itself it only stops on a signal, leaves when it is unfit, and does what `solitude` says while nobody answers.
+While nobody answers, it does what `solitude` says. How workers come to be is left to `launching` and `escorting`.
 """
 
 from __future__ import annotations
 
+import abc
 import asyncio
+import enum
 import functools
-import signal
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from pathlib import Path
 
-from nccl_supervisor.agent.attempt import KILL_S, Attempt
+from nccl_supervisor.agent.attempt import Attempt
 from nccl_supervisor.agent.clock import TICK_S, Clock
 from nccl_supervisor.agent.console import Console
-from nccl_supervisor.agent.health import GpuHealth, unfitness
-from nccl_supervisor.agent.launch import UNFIT_STATUS, Launch, LaunchError
-from nccl_supervisor.agent.logs import Logs
-from nccl_supervisor.agent.rank import Rank
+from nccl_supervisor.agent.launch import LaunchError
+from nccl_supervisor.agent.oom import OomWitness
+from nccl_supervisor.agent.rank import Rank, Spawn
+from nccl_supervisor.agent.recorder import RecorderDumps
 from nccl_supervisor.agent.solitude import Solitude
-from nccl_supervisor.agent.spawner import Spawner
-from nccl_supervisor.agent.store import StoreHost
 from nccl_supervisor.agent.voice import Voice
 from nccl_supervisor.proto.text import plain, ranks_text
 from nccl_supervisor.proto.transport import Endpoint
@@ -29,112 +29,130 @@ from nccl_supervisor.proto.v1.report_pb2 import Report
 
 _REPORT_EVERY_S = 1.0
 _ATTACH_S = 10.0
-_HEALTH_HOLDS_S = 1.0
 _CLOSE_S = 3.0
 
-_Stage = Callable[[Attempt], Coroutine[None, None, None]]
+
+class Stage(enum.IntEnum):
+    """An attempt only moves forward, so an order that comes twice, or late, is dropped."""
+
+    RUNNING = 1
+    FENCING = 2
+    ENDING = 3
 
 
-class Agent:
-    def __init__(
-        self,
-        launch: Launch,
-        hello: pb.Hello,
-        *,
-        supervisor: Endpoint,
-        folder: Path,
-        logs: Logs,
-        console: Console,
-        on_report: Callable[[Report], None],
-    ) -> None:
-        self._job = hello.job
-        self._workers = launch.workers
-        self._logs = logs
-        self._console = console
-        self._on_report = on_report
+@dataclass(frozen=True)
+class Surroundings:
+    supervisor: Endpoint
+    folder: Path  # This process's own, for sockets.
+    dumps_folder: Path
+    console: Console
+    on_report: Callable[[Report], None]
+
+
+class Agent(abc.ABC):
+    def __init__(self, hello: pb.Hello, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
+        self._console = surroundings.console
         self._clock = Clock()
-        self._health = GpuHealth(launch.environment)
-        self._store = StoreHost(launch, self._store_died)
-        self._spawner = Spawner(launch, hello.job.max_restarts, folder, logs, console, self._clock)
-        self._voice = Voice(supervisor, hello, self._obey)
-        self._solitude = Solitude(hello.job, self._voice)
-        self._orders: set[str] = set()  # Those of this attempt that have been taken up: any may come twice.
-        self._stage: asyncio.Task[None] | None = None
+        self._oom = OomWitness()
+        self._dumps = RecorderDumps(surroundings.dumps_folder, functools.partial(self._console.say_once, key="dumps"))
+        self._work: asyncio.Task[None] | None = None  # That of the stage.
         self._looking: asyncio.Task[None] | None = None
-        self._exit_status: int | None = None
-        self._all_watched_at = self._checked_at = 0.0
+        self._all_watched_at = 0.0
+        self._take_job(hello)
 
     async def is_fit(self) -> bool:
-        if reason := plain(unfitness(await self._health.check())):
-            self._console.say(f"this node is unfit to train: {reason}. `supervisor doctor` shows more.")
-            self._voice.leave(pb.Leaving(reason=reason, unfit=True))
-        self._checked_at = self._clock.now()
-        return not reason
+        """Only an agent that starts the workers may refuse to."""
+        return True
 
+    @abc.abstractmethod
     async def run(self) -> int:
-        """Returns the launcher's exit status."""
-        self._voice.stand(pb.AgentMessage(ready=pb.Ready(store=self._store.address)))
-        uplink = asyncio.create_task(self._voice.uplink.run())
-        try:
-            status = await self._watch()
-        finally:
-            for task in filter(None, (self._stage, self._looking)):
-                task.cancel()
-            if self._voice.attempt:
-                await self._voice.attempt.kill()
-            await self._store.close()
-            self._spawner.close()
-            uplink.cancel()
-            await asyncio.wait([uplink], timeout=_CLOSE_S)
-        leaving = self._voice.leaving or pb.Leaving()
-        return 128 + leaving.signal if leaving.signal else UNFIT_STATUS if leaving.unfit else status
+        """Returns the process's exit status."""
 
+    @abc.abstractmethod
     def stop(self, number: int) -> None:
-        """A signal that ends this node's part. A second Ctrl-C cuts short the time to save."""
-        if self._voice.leaving is None:
-            self._voice.leave(pb.Leaving(signal=number))
-            if not self._orders & {"fence", "teardown"}:  # A teardown under way ends the workers anyway.
-                self._begin("stop", functools.partial(self._stop, number))
-        elif number == signal.SIGINT:
-            for rank in self._ranks:
-                rank.tree.kill()
+        """A signal that ends this node's part."""
 
+    @abc.abstractmethod
     def pass_on(self, number: int) -> None:
         """A signal that is meant for the script, such as a scheduler's warning."""
-        if deaf := [rank.number for rank in self._ranks if not rank.pass_on(number) and rank.exit is None]:
-            name = signal.Signals(number).name
-            self._console.say_once(f"{name} was not passed to {ranks_text(deaf)}: no handler is set")
+
+    @abc.abstractmethod
+    async def _start(self, attempt: Attempt) -> None:
+        """Give the attempt its ranks."""
+
+    @abc.abstractmethod
+    async def _stop(self, number: int, attempt: Attempt) -> None:
+        """Let the workers end in their own time, then tear down."""
+
+    @abc.abstractmethod
+    async def _get_ready(self, ready: pb.Ready, survivors: list[int]) -> None:
+        """After a teardown: prepare for the next attempt, and complete the answer."""
+
+    @abc.abstractmethod
+    def _tick(self, now: float) -> None:
+        """Called several times a second. May set `_exit_status`."""
+
+    @abc.abstractmethod
+    def _printed_here(self, rank: int) -> bool:
+        """Whether the rank's stderr goes where ours does."""
+
+    def _take_job(self, hello: pb.Hello) -> None:
+        self._job = hello.job
+        self._voice = Voice(self._surroundings.supervisor, hello, self._obey)
+        self._solitude = Solitude(hello.job, self._voice, self._clock.now())
+        self._stage = Stage.ENDING
+        self._exit_status: int | None = None
 
     @property
     def _ranks(self) -> list[Rank]:
         return list(self._voice.attempt.ranks.values()) if self._voice.attempt else []
 
+    @property
+    def _busy(self) -> bool:
+        return self._work is not None and not self._work.done()
+
+    async def _serve_job(self, close: Callable[[], Coroutine[None, None, None]] | None = None) -> int:
+        uplink = asyncio.create_task(self._voice.uplink.run())
+        try:
+            return await self._watch()
+        finally:
+            for task in filter(None, (self._work, self._looking)):
+                task.cancel()
+            if close:
+                await close()
+            uplink.cancel()
+            await asyncio.wait([uplink], timeout=_CLOSE_S)
+            self._dumps.flush(_CLOSE_S)
+
     async def _watch(self) -> int:
         reported_at = self._clock.now()
         while not await self._clock.until(lambda: self._exit_status is not None, TICK_S):
             now = self._clock.now()
-            decision = self._solitude.review(
-                now, busy=self._stage is not None and not self._stage.done(), ordered=self._orders != {"start"}
-            )
+            decision = self._solitude.review(now, busy=self._busy, ordered=self._stage > Stage.RUNNING)
             if decision.say:
                 self._console.say(decision.say)
             if decision.exit_status is not None:
                 return decision.exit_status
+            self._tick(now)
             if now - reported_at >= _REPORT_EVERY_S - TICK_S / 2:
                 reported_at = now
-                self._spawner.oom.tick()
+                self._oom.tick()
                 self._voice.report()
                 self._mention_unwatched(now)
-                if self._solitude.alone_s(now) > _REPORT_EVERY_S and self._voice.attempt and self._orders == {"start"}:
-                    self._watch_alone(self._voice.attempt)
+                alone = self._solitude.alone_s(now) > _REPORT_EVERY_S
+                if alone and self._voice.attempt and self._stage == Stage.RUNNING:
+                    self._watch_alone(self._voice.attempt, now)
         return self._exit_status or 0
 
-    def _watch_alone(self, attempt: Attempt) -> None:
-        if reason := self._solitude.overdue(attempt):
+    def _watch_alone(self, attempt: Attempt, now: float) -> None:
+        if reason := self._solitude.overdue(attempt, now):
             self._console.say(f"{reason} while no supervisor answers, so this node ends its workers")
-            self._begin("stop", functools.partial(self._give_up, reason))
+            self._begin(Stage.ENDING, functools.partial(self._give_up, reason))
         elif any(worker.heartbeat.seems_waiting for rank in self._ranks if (worker := rank.listening)):
             self._begin_look(attempt, pb.LookRequest(id=self._voice.look_id + 1))
+
+    # Orders
 
     def _obey(self, message: pb.SupervisorMessage) -> None:
         kind, attempt, hello = message.WhichOneof("body"), self._voice.attempt, self._voice.hello
@@ -143,17 +161,17 @@ class Agent:
             self._solitude.host_node = message.welcome.host_node
         elif kind == "notice":
             self._show(message.notice)
+        elif kind == "hold_s":
+            self._solitude.hold(self._clock.now() + message.hold_s)
         elif kind == "report":
             self._voice.keep(message.report)
-            self._on_report(message.report)
+            self._surroundings.on_report(message.report)
         elif kind == "end":
             self._exit_status = message.end.exit_status
             self._clock.notify()
         elif kind == "start":
-            if self._voice.leaving is None and (attempt is None or (message.attempt > attempt.number and attempt.over)):
-                self._voice.begin(Attempt(message.attempt, message.start, self._clock))
-                self._orders.clear()
-                self._begin(kind, self._start)
+            if attempt is None or (message.attempt > attempt.number and attempt.over):
+                self._begin_attempt(Attempt(message.attempt, message.start, self._clock))
         elif attempt is not None and message.attempt == attempt.number:
             if message.HasField("plan"):
                 hello.plan.CopyFrom(message.plan)
@@ -162,24 +180,36 @@ class Agent:
     def _obey_in_attempt(self, kind: str | None, message: pb.SupervisorMessage, attempt: Attempt) -> None:
         if kind == "look":
             self._begin_look(attempt, message.look)
-        elif self._orders & {"stop", "teardown"}:
-            return
         elif kind == "fence":
-            self._begin(kind, self._fence)
-        elif kind == "teardown":
-            self._begin(kind, functools.partial(self._tear_down, message.teardown))
-        elif kind == "stop" and "fence" in self._orders:  # Fenced workers can save nothing.
-            self._begin("teardown", functools.partial(self._tear_down, pb.Teardown()))
+            self._begin(Stage.FENCING, self._fence)
+        elif kind == "teardown" or (kind == "stop" and self._stage == Stage.FENCING):  # The fenced can save nothing.
+            self._begin(Stage.ENDING, functools.partial(self._tear_down, message.teardown))
         elif kind == "stop":
-            self._begin(kind, functools.partial(self._stop, message.stop.signal))
+            self._begin(Stage.ENDING, functools.partial(self._stop, message.stop.signal))
 
-    def _begin(self, order: str, stage: _Stage) -> None:
-        if order not in self._orders and self._voice.attempt:
-            self._orders.add(order)
-            self._voice.stand(None)
-            if self._stage:
-                self._stage.cancel()
-            self._stage = asyncio.create_task(self._run_stage(stage, self._voice.attempt))
+    def _begin_attempt(self, attempt: Attempt) -> None:
+        self._voice.begin(attempt)
+        self._enter(Stage.RUNNING, self._start, attempt)
+
+    def _begin(self, stage: Stage, work: Callable[[Attempt], Coroutine[None, None, None]]) -> None:
+        if stage > self._stage and self._voice.attempt:
+            self._enter(stage, work, self._voice.attempt)
+
+    def _enter(self, stage: Stage, work: Callable[[Attempt], Coroutine[None, None, None]], attempt: Attempt) -> None:
+        async def do() -> None:
+            try:
+                await work(attempt)
+            except (OSError, LaunchError) as error:
+                self._stage = Stage.ENDING
+                self._voice.leave(pb.Leaving(reason=str(error)))
+                await attempt.kill()
+                self._voice.stand(pb.AgentMessage(ready=pb.Ready()))
+
+        self._stage = stage
+        self._voice.stand(None)
+        if self._work:
+            self._work.cancel()
+        self._work = asyncio.create_task(do())
 
     def _begin_look(self, attempt: Attempt, request: pb.LookRequest) -> None:
         async def look() -> None:
@@ -194,67 +224,43 @@ class Agent:
 
     # Stages
 
-    async def _run_stage(self, stage: _Stage, attempt: Attempt) -> None:
-        try:
-            await stage(attempt)
-        except (OSError, LaunchError) as error:
-            self._orders.add("stop")
-            self._voice.leave(pb.Leaving(reason=str(error)))
-            await attempt.kill()
-            self._voice.stand(pb.AgentMessage(ready=pb.Ready()))
-
-    async def _start(self, attempt: Attempt) -> None:
-        # A spare may have waited for days since its last check.
-        if self._clock.now() - self._checked_at > _HEALTH_HOLDS_S and not await self.is_fit():
-            raise LaunchError("unfit")
-        if attempt.start.node_rank == 0:
-            self._store.serve()
-        await self._spawner.start(attempt, self._note_news)
-
     async def _fence(self, attempt: Attempt) -> None:
         await attempt.fence(self._job.shutdown_timeout_s)
         self._voice.stand(pb.AgentMessage(fenced=pb.Fenced()))
-
-    async def _stop(self, number: int, attempt: Attempt) -> None:
-        if late := await attempt.stop(number, self._job.shutdown_timeout_s):
-            limit = f"--shutdown-timeout ({self._job.shutdown_timeout_s:g} s)"
-            self._console.say(f"killing {ranks_text(late)}, still running after {limit}")
-        await self._tear_down(pb.Teardown(), attempt)
 
     async def _give_up(self, reason: str, attempt: Attempt) -> None:
         await attempt.fence(self._job.shutdown_timeout_s)
         await self._tear_down(pb.Teardown(abort=True), attempt, gave_up=reason)
 
     async def _tear_down(self, order: pb.Teardown, attempt: Attempt, gave_up: str = "") -> None:
-        aborted = await attempt.abort() if order.abort else 0
+        ready, began_at = pb.Ready(gave_up=gave_up), self._clock.now()
+        if order.abort:
+            ready.aborted = await attempt.abort()
+            ready.abort_s = self._clock.now() - began_at
+        if attempt.fenced:
+            dumps = {rank.number: rank.worker.recorder for rank in self._ranks if rank.worker and rank.worker.recorder}
+            ready.recorder_dumps = self._dumps.keep(self._job.id, attempt.number, dumps)
         if survivors := await attempt.kill():
-            self._voice.leave(
-                pb.Leaving(reason=f"{ranks_text(survivors)} outlived SIGKILL by {KILL_S:g} s", unfit=True)
-            )
             attempt.ranks.clear()
         if not gave_up:
             self._voice.report()
-        ending = self._voice.hello.plan.state
-        # After a failure the check tells a scheduler, by our exit status, whether to blame the node.
-        if (
-            self._voice.leaving is None
-            and ending != Report.SUCCEEDED
-            and await self.is_fit()
-            and ending != Report.FAILED
-        ):
-            await self._store.renew()
-        self._voice.stand(pb.AgentMessage(ready=pb.Ready(store=self._store.address, aborted=aborted, gave_up=gave_up)))
+        await self._get_ready(ready, survivors)
+        self._voice.stand(pb.AgentMessage(ready=ready))
 
-    # The log
+    # The ranks and the log
+
+    def _make_rank(self, number: int, spawn: Spawn) -> Rank:
+        def warn(text: str) -> None:
+            self._console.say_once(f"rank {number}: {plain(text)}", key=text)
+
+        return Rank(number, spawn, self._clock, self._oom, self._note_news, warn)
 
     def _note_news(self, rank: Rank) -> None:
         self._clock.notify()
         self._voice.note_news(rank)
 
     def _show(self, notice: pb.Notice) -> None:
-        local_rank = notice.traceback_rank - self._voice.hello.start.first_rank
-        printed_here = self._voice.attempt and 0 <= local_rank < self._workers and self._logs.shows_stderr(local_rank)
-        if notice.traceback and not printed_here:
+        if notice.traceback and not self._printed_here(notice.traceback_rank):
             lines = notice.traceback.splitlines()
             self._console.write("".join(f"[rank{notice.traceback_rank}]: {plain(line)}\n" for line in lines).encode())
         self._console.say("\n".join(map(plain, notice.text.split("\n"))))
@@ -265,10 +271,4 @@ class Agent:
         elif now - self._all_watched_at >= _ATTACH_S:
             self._console.say_once(
                 f"not watching {ranks_text(unwatched)}: only the exit status counts", key="unwatched"
-            )
-
-    def _store_died(self, cause: str) -> None:
-        if self._voice.leaving is None:
-            self._console.say(
-                f"the process that hosts the store has ended ({plain(cause)}); a restart brings a new one"
             )

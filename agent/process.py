@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import asyncio
 import contextlib
 import os
@@ -9,13 +10,36 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 _REAPER = Path(__file__).with_name("helpers") / "reaper.py"
 
 
-class ProcessTree:
+class Tree(abc.ABC):
+    """A worker's process and its descendants, whoever has started them."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.pid = 0  # Of the command, once it is known.
+        self.root_pid = 0  # Of the process that its orphans go to.
+        self.status: int | None = None  # Its exit status, or minus the signal's number.
+        self.status_known = True  # Otherwise `status` is 0.
+        self.error = ""  # Why it could not be run.
+        self.gone = False  # The whole tree has ended.
+        self.visible = True  # The pids are ours to read and to signal.
+        self.signalled = False  # Another launcher has told it to stop.
+        self.on_change = on_change
+
+    @abc.abstractmethod
+    def kill(self) -> None: ...
+
+    def signal_group(self, number: int) -> None:
+        if self.visible and self.pid and self.status is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, number)
+
+
+class ProcessTree(Tree):
     def __init__(
         self,
         command: list[str],
@@ -25,12 +49,9 @@ class ProcessTree:
         stdin: int | None = None,
         stdout: int | None = None,
         stderr: int | None = None,
+        pass_fds: Sequence[int] = (),
     ) -> None:
-        self.pid = 0  # Of the command, once it is known.
-        self.status: int | None = None  # Its exit status, or minus the signal's number.
-        self.error = ""  # Why it could not be run.
-        self.gone = False  # The whole tree has ended.
-        self._on_change = on_change
+        super().__init__(on_change)
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._reaper = subprocess.Popen(
@@ -39,19 +60,11 @@ class ProcessTree:
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *pass_fds],
                 start_new_session=True,  # A SIGKILL to our process group must leave it to clean up.
             )
+        self.root_pid = self._reaper.pid
         self.follower = asyncio.create_task(self._follow())
-
-    @property
-    def reaper_pid(self) -> int:
-        return self._reaper.pid
-
-    def signal_group(self, number: int) -> None:
-        if self.pid and self.status is None:
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, number)
 
     def kill(self) -> None:
         with contextlib.suppress(OSError):
@@ -68,7 +81,7 @@ class ProcessTree:
                     self.status = int(value)
                 else:
                     self.error = value
-                self._on_change()
+                self.on_change()
         writer.close()
         if self.status is None:  # The reaper was killed, and the kernel has done the same to the command.
             self.signal_group(signal.SIGKILL)
@@ -76,7 +89,7 @@ class ProcessTree:
         while self._reaper.poll() is None:  # It has closed its files, so this is a matter of microseconds.
             await asyncio.sleep(0.001)
         self.gone = True
-        self._on_change()
+        self.on_change()
 
 
 def catches(pid: int, number: int) -> bool:

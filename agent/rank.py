@@ -12,21 +12,23 @@ from nccl_supervisor.agent import activity, dumps
 from nccl_supervisor.agent.attachment import Attachment
 from nccl_supervisor.agent.clock import Clock
 from nccl_supervisor.agent.oom import OomWitness
-from nccl_supervisor.agent.process import ProcessTree, catches
+from nccl_supervisor.agent.process import Tree, catches
 from nccl_supervisor.ncclext import reading
-from nccl_supervisor.ncclext.messages import DUMP_SIGNAL
+from nccl_supervisor.ncclext.messages import DUMP_SIGNAL, Usage
 from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, Look, RankObservation
 
 _LAST_WORDS_S = 0.2
 _DUMP_S = 0.3
 _DUMP_QUIET_S = 0.02
 
+Spawn = Callable[[Callable[[], None]], Tree]  # Takes the function to call when the tree changes.
+
 
 class Rank:
     def __init__(
         self,
         number: int,
-        spawn: Callable[[Callable[[], None]], ProcessTree],
+        spawn: Spawn,
         clock: Clock,
         oom: OomWitness,
         on_news: Callable[[Rank], None],
@@ -69,7 +71,8 @@ class Rank:
         if worker is None:
             return True
         alive = self.tree.status is None if worker.pid == self.tree.pid else bool(worker.open_connections)
-        return alive and not worker.connected and worker.ended_at is None and worker.silent
+        # One that has never spoken was attached to an earlier sidecar, and cannot come back while it holds the GIL.
+        return alive and not worker.connected and worker.ended_at is None and worker.silent and bool(worker.thread_id)
 
     @property
     def finished(self) -> bool:
@@ -78,6 +81,8 @@ class Rank:
 
     def attachment(self, pid: int) -> Attachment:
         known = next((each for each in self._attachments if each.pid == pid and each.open_connections), None)
+        if known is None and pid == self.tree.pid and self.worker and self.worker.pid == pid:
+            known = self.worker if not self.worker.thread_id else None  # It has been expected.
         if known is None:
             known = Attachment(pid, self._clock, lambda: self._on_news(self), self._warn)
             self._attachments = [each for each in self._attachments if each.open_connections] + [known]
@@ -93,9 +98,14 @@ class Rank:
                 os.kill(pid, number)
         return bool(handlers)
 
-    def tree_to_measure(self) -> activity.Tree:
+    def to_measure(self) -> activity.Tree | Usage | None:
         worker = self.worker
-        return activity.Tree(self.tree.reaper_pid, worker.pid if worker else 0, worker.thread_id if worker else 0)
+        if self.tree.visible:
+            return activity.Tree(self.tree.root_pid, worker.pid if worker else 0, worker.thread_id if worker else 0)
+        if worker is None:
+            return None
+        usage, worker.usage = worker.usage, None
+        return usage
 
     async def dump_stacks(self) -> None:
         """Have faulthandler write the stacks of a worker that cannot answer.
@@ -104,7 +114,7 @@ class Rank:
         where it cuts short no system call of the script's.
         """
         worker = self.worker
-        if not worker or not worker.open_connections or activity.stop_state(worker.pid)[0]:
+        if not (worker and worker.open_connections and self.tree.visible) or activity.stop_state(worker.pid)[0]:
             return
         worker.dump = b""
         if catches(worker.pid, DUMP_SIGNAL):
@@ -129,6 +139,7 @@ class Rank:
     def observation(self, *, whole: bool = False) -> RankObservation:
         now, worker = self._clock.now(), self.worker
         seen = RankObservation(rank=self.number, pid=worker.pid if worker else self.tree.pid, exit=self.exit)
+        seen.signalled = self.tree.signalled
         ends = [at for at in (self._exited_at, worker.ended_at if worker else None) if at is not None]
         if ends:
             seen.ended_s = now - min(ends)
@@ -145,7 +156,7 @@ class Rank:
             self.meter.note_progress(worker.moved_at)
             if measured := self.meter.activity(now):
                 seen.activity.CopyFrom(measured)
-            if worker.silent or measured:
+            if self.tree.visible and (worker.silent or measured):
                 seen.stopped, seen.traced = activity.stop_state(worker.pid)
             if not worker.silent:
                 self._dump = None
@@ -170,15 +181,26 @@ class Rank:
             await self._parse_dump(worker)
         if self.tree.error:
             self._warn(f"cannot run the command: {self.tree.error}")
-        killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        told = status if self.tree.status_known else _status_in_last_words(worker)
+        killed = told in (-signal.SIGKILL, 128 + signal.SIGKILL)
         evidence = self._oom.evidence(worker.pid if worker else self.tree.pid) if killed else ""
-        self.exit = Exit(status=status, out_of_memory=evidence)
+        self.exit = Exit(status=told or 0, status_unknown=told is None, out_of_memory=evidence)
         self._on_news(self)
 
     async def _parse_dump(self, worker: Attachment) -> None:
         with contextlib.suppress(asyncio.TimeoutError):
             parsing = asyncio.to_thread(dumps.parse, worker.dump.decode(errors="replace"))
             self._dump = await asyncio.wait_for(parsing, _DUMP_S)
+
+
+def _status_in_last_words(worker: Attachment | None) -> int | None:
+    if worker is None:
+        return None
+    if number := dumps.fatal_signal(worker.dump):
+        return -number
+    if worker.look and worker.look.ending.HasField("status"):
+        return worker.look.ending.status
+    return 1 if worker.look and worker.look.HasField("error") else None
 
 
 def _has_had_group(attachment: Attachment) -> bool:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from nccl_supervisor.agent.activity import stop_state
 from nccl_supervisor.agent.attempt import Attempt
+from nccl_supervisor.agent.rank import Rank
 from nccl_supervisor.agent.voice import Voice
 from nccl_supervisor.proto.text import plain, seconds_text
 from nccl_supervisor.proto.timeouts import default_busy_timeout_s
+from nccl_supervisor.proto.v1.observation_pb2 import Look
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 
 _MENTION_AFTER_S = 3.0
@@ -23,12 +27,16 @@ class Decision:
 
 
 class Solitude:
-    def __init__(self, job: JobSpec, voice: Voice) -> None:
+    def __init__(self, job: JobSpec, voice: Voice, now: float) -> None:
         self.host_node = ""  # Whose launcher hosts the supervisor, if one does.
         self._job = job
         self._voice = voice
-        self._connected_at = self._needed_at = 0.0
+        self._connected_at = self._needed_at = now
+        self._excused_at = -math.inf  # The last moment at which a rank was paused, or the end of a hold.
         self._mentioned = False
+
+    def hold(self, until: float) -> None:
+        self._excused_at = until
 
     def alone_s(self, now: float) -> float:
         return now - self._connected_at
@@ -43,20 +51,22 @@ class Solitude:
         training = attempt is not None and len(statuses) < len(attempt.ranks) and not any(statuses)
         if busy or (training and not self._voice.leaving):
             self._needed_at = now
+        may_end = not self._job.escorted  # An escorted job's end is its own launcher's to decide.
         if uplink.connected:
             # A supervisor that is connected and broken must not keep a dead job's GPUs for ever.
-            if not ordered and (any(statuses) or self._job.max_nodes == 1) and now - self._needed_at > _ORDERS_S:
+            needs_orders = may_end and not ordered and (any(statuses) or self._job.max_nodes == 1)
+            if needs_orders and now - self._needed_at > _ORDERS_S:
                 return Decision(
                     f"{where} gives no orders, so this node ends with its workers' status", int(any(statuses))
                 )
             self._connected_at = now
             back, self._mentioned = self._mentioned and hello.HasField("start"), False
             return Decision(f"{where} answers again" if back else "")
-        if uplink.refused and attempt is None:
+        if may_end and uplink.refused and attempt is None:
             return Decision(f"{where} refuses this node: {plain(uplink.trouble)}", exit_status=2)
         waited_s = now - max(self._needed_at, self._connected_at)
         trouble = f" ({plain(uplink.trouble)})" if uplink.trouble else ""
-        if waited_s > self._patience_s():
+        if may_end and waited_s > self._patience_s():
             succeeded = attempt is not None and not any(statuses) and not self._voice.leaving
             text = f"{where} has not answered for {seconds_text(self.alone_s(now))}{trouble}, so this node gives up"
             return Decision(text + (" with its workers' status" if attempt else ""), exit_status=int(not succeeded))
@@ -65,15 +75,17 @@ class Solitude:
             return Decision(f"lost {where}; training goes on{trouble}" if training else f"waiting for {where}{trouble}")
         return Decision()
 
-    def overdue(self, attempt: Attempt) -> str:
+    def overdue(self, attempt: Attempt, now: float) -> str:
         """Names a wait that is past the busy timeout. With no view of other nodes, that is all that is sure."""
+        if any(map(_is_excused, attempt.ranks.values())):
+            self._excused_at = max(self._excused_at, now)
         for rank in attempt.ranks.values():
             worker = rank.listening
-            if worker is None or worker.look is None or worker.paused or not worker.heartbeat.seems_waiting:
+            if worker is None or worker.look is None or not worker.heartbeat.seems_waiting:
                 continue
             timeouts_s = [worker.look.call.timeout_s, *(group.timeout_s for group in worker.look.groups)]
             limit_s = self._job.busy_timeout_s or default_busy_timeout_s(max(timeouts_s))
-            if min(worker.look.parked_s, worker.heartbeat.still_s) >= limit_s:
+            if min(worker.look.parked_s, worker.heartbeat.still_s, now - self._excused_at) >= limit_s:
                 return f"rank {rank.number} had waited past the busy timeout ({seconds_text(limit_s)})"
         return ""
 
@@ -83,3 +95,11 @@ class Solitude:
         if not self._voice.hello.joined:
             return self._job.join_timeout_s
         return max(4 * self._job.node_timeout_s, _LEAST_PATIENCE_S)
+
+
+def _is_excused(rank: Rank) -> bool:
+    worker = rank.worker
+    if worker is None or rank.exit:
+        return False
+    debugging = worker.look is not None and worker.look.doing == Look.DEBUGGING
+    return worker.paused or debugging or (rank.tree.visible and stop_state(worker.pid)[1])

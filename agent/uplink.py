@@ -31,7 +31,7 @@ class Uplink:
         self.refused = False  # And that was the supervisor's considered answer.
         self._greet = greet
         self._receive = receive
-        self._queue: asyncio.Queue[AgentMessage] | None = None
+        self._queue: asyncio.Queue[AgentMessage | None] | None = None
         self._streaming: asyncio.Task[None] | None = None
 
     def send(self, message: AgentMessage) -> None:
@@ -46,7 +46,7 @@ class Uplink:
         async with self.endpoint.channel(grpc.aio) as channel:
             stub: Any = SupervisorStub(channel)  # The generated types describe the blocking flavour.
             while True:
-                queue: asyncio.Queue[AgentMessage] = asyncio.Queue()
+                queue: asyncio.Queue[AgentMessage | None] = asyncio.Queue()
                 call = stub.Attach(_drain(queue), metadata=self.endpoint.metadata)
                 self._streaming = asyncio.create_task(self._stream(call, queue))
                 try:
@@ -56,9 +56,10 @@ class Uplink:
                     self._queue, self.connected = None, False
                     self._streaming.cancel()
                     call.cancel()
+                    queue.put_nowait(None)  # gRPC would leave the task that reads it waiting for ever.
                 await asyncio.sleep(_RETRY_REFUSED_S if self.refused else _RETRY_S)
 
-    async def _stream(self, call: Any, queue: asyncio.Queue[AgentMessage]) -> None:
+    async def _stream(self, call: Any, queue: asyncio.Queue[AgentMessage | None]) -> None:
         try:
             await call.wait_for_connection()
             self._queue = queue
@@ -72,6 +73,6 @@ class Uplink:
                 self.trouble = f"it has another token. {HOW_TO_SHARE_TOKEN}"
 
 
-async def _drain(queue: asyncio.Queue[AgentMessage]) -> AsyncIterator[AgentMessage]:
-    while True:
-        yield await queue.get()
+async def _drain(queue: asyncio.Queue[AgentMessage | None]) -> AsyncIterator[AgentMessage]:
+    while message := await queue.get():
+        yield message

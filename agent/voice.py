@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable, Iterable
 
 from nccl_supervisor.agent.attempt import Attempt
@@ -23,8 +24,9 @@ class Voice:
         self.attempt: Attempt | None = None
         self.leaving: pb.Leaving | None = None
         self.look_id = 0  # Of the last look that is complete.
+        self.loading_standbys = False
         self._standing: pb.AgentMessage | None = None  # Fenced or Ready, until the next order.
-        self._serials = itertools.count(1)
+        self._serials = itertools.count(time.monotonic_ns() // 1000)  # Above those of a sidecar that came before.
         self._news: set[Rank] = set()
 
     def begin(self, attempt: Attempt) -> None:
@@ -64,6 +66,7 @@ class Voice:
             if size >= _MAX_BATCH_BYTES or index == len(ranks):
                 look_id = self.look_id if index == len(ranks) else 0
                 observations = pb.Observations(ranks=batch, look_id=look_id, serial=next(self._serials))
+                observations.loading_standbys = self.loading_standbys
                 self._send(pb.AgentMessage(observations=observations))
                 batch, size = [], 0
 

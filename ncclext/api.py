@@ -37,10 +37,14 @@ def expect_pause(seconds: float) -> Iterator[None]:
         _announce_pause()
 
 
+def pause_left_s() -> float:
+    return max(max(_pause_deadlines, default=0) - time.monotonic(), 0)
+
+
 def _announce_pause() -> None:
     # Sent by the caller, since the block may hold the GIL from its first line.
     if monitor is not None:
-        monitor.channel.send({"pause_s": max(max(_pause_deadlines, default=0) - time.monotonic(), 0)})
+        monitor.channel.send({"pause_s": pause_left_s()})
 
 
 @contextlib.contextmanager
@@ -57,7 +61,7 @@ def process_group(backend: str | None = None, **options: Any) -> Iterator[Proces
 
     def destroy() -> None:
         if dist.is_initialized():
-            Torch(dist.get_rank(), dist.get_world_size(), warnings.warn).flush_gloo()
+            Torch(None, warnings.warn).flush_gloo()
             dist.destroy_process_group()
 
     dist.init_process_group(backend, **options)

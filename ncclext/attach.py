@@ -1,47 +1,98 @@
-"""Attaches this process to its node's agent, before the script's first line."""
+"""Attaches this process to its node's agent."""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
 import os
-import socket
+import threading
+from typing import TYPE_CHECKING
 
-from nccl_supervisor.ncclext import api
-from nccl_supervisor.ncclext.channel import Channel, connect
-from nccl_supervisor.ncclext.messages import ATTEMPT_VARIABLE, DUMP_SIGNAL, SOCKET_VARIABLE, Hello
+from nccl_supervisor.ncclext import api, presence, procfs
+from nccl_supervisor.ncclext.channel import Channel
+from nccl_supervisor.ncclext.messages import ATTEMPT_VARIABLE, DUMP_SIGNAL, Hello
 from nccl_supervisor.ncclext.monitor import Monitor
 
+if TYPE_CHECKING:
+    from nccl_supervisor.ncclext.recipe import Recorder
 
-def attach() -> None:
-    path = os.environ[SOCKET_VARIABLE]
-    rank, attempt = int(os.environ["RANK"]), int(os.environ[ATTEMPT_VARIABLE])
-    hello: Hello = {"rank": rank, "attempt": attempt, "pid": os.getpid(), "for_dumps": False}
-    channel = Channel(connect(path, hello))
-    dumps = connect(path, {**hello, "for_dumps": True})
-    dumps.setblocking(True)  # faulthandler writes a few bytes at a time and never tries twice.
-    monitor = Monitor(channel, rank, int(os.environ["WORLD_SIZE"]))
 
+def as_launched(socket: str, recorder: Recorder | None) -> None:
+    place, attempt = _given_place(), int(os.environ[ATTEMPT_VARIABLE])
+    channel = Channel(socket)
+    channel.connect({"purpose": "messages", "rank": place[0], "pid": os.getpid(), "attempt": attempt, "escorted": None})
+    _watch(Monitor(channel, place, recorder=recorder))
+
+
+def beside_torchrun(socket: str) -> None:
+    from nccl_supervisor.ncclext import witness
+
+    place, key, parent = _given_place(), presence.enter(socket), os.getpid()
+    witness.fork(socket, lambda worker: _escorted_hello(place, worker, key, witness=parent))
+    hello = _escorted_hello(place, os.getpid(), key, witness=parent)  # Now, before the script changes the variables.
+    _watch(Monitor(Channel(socket), place, introduce=lambda _: hello))
+
+
+def once_it_has_a_group(socket: str, dumps_fd: int | None = None) -> None:
+    key = presence.enter(socket)
+    if threading.current_thread() is not threading.main_thread():
+        return
+    channel = Channel(socket, dumps_fd)
+    monitor = Monitor(channel, None, introduce=lambda place: _escorted_hello(place, os.getpid(), key, witness=0))
+    _watch(monitor)
+    parent = os.getpid()
+
+    def in_child() -> None:
+        """A launcher may fork its ranks."""
+        if os.getppid() == parent and monitor.place is None:
+            with contextlib.suppress(OSError):
+                once_it_has_a_group(socket, channel.dumps_fd)
+
+    os.register_at_fork(after_in_child=in_child)
+
+
+def _given_place() -> tuple[int, int]:
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def _escorted_hello(place: tuple[int, int], pid: int, key: int, *, witness: int) -> Hello:
+    def number(name: str) -> int:
+        text = os.environ.get(name, "")
+        return min(int(text), 10**9) if text.isdecimal() else 0
+
+    return {
+        "purpose": "messages",
+        "rank": place[0],
+        "pid": pid,
+        "attempt": None,
+        "escorted": {
+            "key": key,
+            "world_size": place[1],
+            "store_port": number("MASTER_PORT"),
+            "restarts": number("TORCHELASTIC_RESTART_COUNT"),
+            "max_restarts": number("TORCHELASTIC_MAX_RESTARTS"),
+            "witness": witness,
+            "identity": procfs.identity(pid),
+        },
+    }
+
+
+def _watch(monitor: Monitor) -> None:
     # faulthandler needs no GIL, so it names the line of a segfault and of a thread that never lets go.
+    dumps = monitor.channel.dumps_fd
     faulthandler.register(DUMP_SIGNAL, dumps, all_threads=True)
     if not faulthandler.is_enabled():
         faulthandler.enable(dumps, all_threads=True)
 
-    def close() -> None:
+    def go_dormant() -> None:
+        """A forked child, such as a DataLoader worker, is not the rank and must not speak for it."""
         if api.monitor is monitor:
-            monitor.close()
+            api.monitor = None
+            monitor.channel.close()
+            monitor.channel.discard_dumps()
 
-    os.register_at_fork(after_in_child=lambda: _go_dormant(channel, dumps))
-    atexit.register(close)  # The first to be registered, so the last to run.
+    os.register_at_fork(after_in_child=go_dormant)
+    atexit.register(monitor.close)  # The first to be registered, so the last to run.
     api.monitor = monitor
     monitor.start()
-
-
-def _go_dormant(channel: Channel, dumps: socket.socket) -> None:
-    """A forked child, such as a DataLoader worker, is not the rank and must not speak for it."""
-    if api.monitor is not None:
-        api.monitor = None
-        channel.close()
-        # faulthandler keeps the number, which must not come to mean one of the child's own files.
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), dumps.fileno(), inheritable=False)

@@ -101,9 +101,9 @@ def _module() -> Any:
 class Torch:
     """Access to the script's process groups. A call that fails costs its feature and one warning."""
 
-    def __init__(self, rank: int, world_size: int, warn: Callable[[str], None]) -> None:
-        self._rank = rank
-        self._world_size = world_size
+    def __init__(self, place: tuple[int, int] | None, warn: Callable[[str], None]) -> None:
+        self.place = place  # The rank and the world's size. If unknown, those of the first group.
+        self.format_version = ""  # Of the recorder's dumps.
         self._warn = warn
         self._infos: weakref.WeakKeyDictionary[Any, list[GroupInfo]] = weakref.WeakKeyDictionary()
         self._capture_relaxed = False
@@ -173,6 +173,7 @@ class Torch:
         if backend == "nccl" and not hasattr(c10d, "ProcessGroupNCCL"):
             return {}
         dumped: dict[str, Any] = self._guarded(f"read the {backend} Flight Recorder", dump, {})
+        self.format_version = dumped.get("version", self.format_version)
         return dumped
 
     def _relax_capture(self) -> bool:
@@ -207,7 +208,9 @@ class Torch:
         ranks = world.pg_group_ranks.get(group)
         if ranks is None or world.default_pg is None:
             return None
-        self.foreign = (world.default_pg.rank(), world.default_pg.size()) != (self._rank, self._world_size)
+        place = (world.default_pg.rank(), world.default_pg.size())
+        self.place = self.place or place
+        self.foreign = place != self.place
         if self.foreign:
             self._warn("the default group's rank or size differs from RANK and WORLD_SIZE, so hangs are not seen")
             return []
@@ -232,8 +235,9 @@ class Torch:
         if isinstance(variables.get("timeout"), timedelta):
             call["timeout_s"] = variables["timeout"].total_seconds()
         if call["kind"] == "INIT":
-            ours = variables.get("world_size", -1) in (-1, self._world_size)
-            members = rank_ranges(list(range(self._world_size)))
+            world_size = self.place[1] if self.place else 0
+            ours = variables.get("world_size", -1) in (-1, world_size)
+            members = rank_ranges(list(range(world_size)))
             return {**call, "group": "0", "members": members} if ours else None
         if call["kind"] == "NEW_GROUP":
             ranks = list(variables.get("global_ranks_in_group") or [])

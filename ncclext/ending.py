@@ -31,9 +31,11 @@ class ExitRequest:
 class ScriptEnd:
     """The hooks run on the main thread and only take notes. The monitor's thread reports them."""
 
-    def __init__(self, torch: c10d.Torch, wake: Callable[[], None]) -> None:
+    def __init__(self, torch: c10d.Torch, wake: Callable[[], None], flush: Callable[[], None]) -> None:
         self._torch = torch
         self._wake = wake
+        self._flush = flush
+        self._last_exit: ExitRequest | None = None  # Caught or not.
         self._error: Error | None = None
         self._error_at = 0.0
         self.root_frame: FrameType | None = None  # The script's outermost frame, once the monitor has seen it.
@@ -69,12 +71,24 @@ class ScriptEnd:
             return
         root, self.root_frame = self.root_frame, None
         uncaught = getattr(sys, "last_value", None)
-        if root and dis.opname[root.f_code.co_code[root.f_lasti]].startswith("RETURN"):
+        child = next((frame for frame in frames.walk(sys._getframe()) if _runs_a_child(frame)), None)
+        if child:
+            self._note_childs_end(child.f_locals.get("exitcode", 1))
+        elif root and dis.opname[root.f_code.co_code[root.f_lasti]].startswith("RETURN"):
             self.exit = ExitRequest(0)
         elif isinstance(uncaught, BaseException) and root in errors.raised_in(uncaught):
             self._note_error(uncaught)  # The script has replaced our hook.
         self.ended = True
         self._wake()
+        if child:
+            self._flush()  # A forked child goes on to os._exit.
+
+    def _note_childs_end(self, status: int) -> None:
+        """`multiprocessing` catches whatever ends its child's function, and torch's spawn turns it into an exit."""
+        request = self._last_exit if self._last_exit and self._last_exit.status == status else ExitRequest(status)
+        self.exit, self.failed_call = request, request.failed_call
+        if status and request.handling:
+            self._error = request.handling
 
     def _note_error(self, error: BaseException) -> None:
         with contextlib.suppress(Exception):
@@ -94,6 +108,7 @@ class ScriptEnd:
                 request.site = frames.site(frames.places(frames.steps(sys._getframe())))
                 if isinstance(handled := sys.exc_info()[1], Exception):
                     request.handling, request.failed_call = errors.describe(handled), self._failed_call(handled)
+                self._last_exit = request
                 leaving.__dict__["_witness"] = _Witness(self, request)
         return leaving
 
@@ -111,6 +126,10 @@ class _Witness:
 
     def __reduce__(self) -> tuple[type[object], tuple[()]]:
         return object, ()
+
+
+def _runs_a_child(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_bootstrap" and frame.f_code.co_filename.endswith("/multiprocessing/process.py")
 
 
 def _script_is_off_stack() -> bool:

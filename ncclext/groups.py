@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from nccl_supervisor.ncclext.messages import Collective, Group, clip, rank_range
 RECENT = 8
 RECENT_WHEN_DEEP = 48
 MAX_GROUPS = 1024
+MAX_DUMPED_ENTRIES = 256
+MAX_DUMP_BYTES = 256 << 10
 
 # Reading entries holds the GIL, so it gets this share of the time, and may save up for a burst.
 _READING_SHARE = 0.01
@@ -41,6 +44,7 @@ class Groups:
         self._records: dict[_Key, _Record] = {}
         self._live: list[c10d.GroupState] = []
         self._counters: dict[str, dict[str, dict[str, str]]] = {}
+        self._last_entries: dict[str, list[Entry]] = {}  # By backend, as of the last read.
         self._marks: object = ([], {})
         self._moved_at = time.monotonic()
         self._read_marks: object = self._marks
@@ -132,8 +136,27 @@ class Groups:
         if records and (stacks := self._torch.issuing_stacks()):
             for entry in (unit[-1] for record in records for unit in record.units):
                 stack = stacks.get(entry["record_id"], [])
+                entry["frames"] = [{"filename": file, "line": line, "name": name} for file, line, name in stack[:8]]
                 entry["site"] = frames.site(stack)
                 entry["issued_by"] = frames.describe(*stack[0]) if stack else None
+
+    def dump(self) -> str:
+        """The end of NCCL's recorder, or else Gloo's, as JSON with the fields that torchfrtrace needs."""
+        backend = "nccl" if self._last_entries.get("nccl") else "gloo"
+        infos = {
+            name: each.state.info for (kind, name), each in self._records.items() if kind == backend and each.state
+        }
+        kept = [entry for entry in self._last_entries.get(backend, []) if entry["process_group"][0] in infos]
+        while kept:
+            used = (infos[name] for name in {entry["process_group"][0] for entry in kept})
+            config = {
+                info.name: {"name": info.name, "desc": info.description, "ranks": str(info.members)} for info in used
+            }
+            text = json.dumps({"version": self._torch.format_version, "pg_config": config, "entries": kept})
+            if len(text) <= MAX_DUMP_BYTES:
+                return text
+            kept = kept[len(kept) // 2 + 1 :]
+        return ""
 
     def groups(self) -> list[Group]:
         return [self._group(key, record) for key, record in self._records.items()]
@@ -185,6 +208,7 @@ class Groups:
 
     def _read_backend(self, backend: str) -> None:
         recorded = self._torch.entries(backend)
+        self._last_entries[backend] = recorded[-MAX_DUMPED_ENTRIES:]
         by_group: dict[str, dict[int, list[Entry]]] = defaultdict(lambda: defaultdict(list))
         for entry in recorded:
             by_group[entry["process_group"][0]][entry["pg_id"]].append(entry)

@@ -10,7 +10,13 @@ import signal
 from typing import TypedDict
 
 SOCKET_VARIABLE = "NCCL_SUPERVISOR_SOCKET"
-ATTEMPT_VARIABLE = "NCCL_SUPERVISOR_ATTEMPT"
+ATTEMPT_VARIABLE = "NCCL_SUPERVISOR_ATTEMPT"  # Set if our agent has started the worker.
+RECIPE_VARIABLE = "NCCL_SUPERVISOR_RECIPE"  # Set if the agent wants a recipe: the modules of --preload.
+STANDBY_VARIABLE = "NCCL_SUPERVISOR_STANDBY_FD"  # Set in a standby: its socket to the agent.
+
+# These change with every attempt, so a standby goes without them until it is released.
+PER_ATTEMPT_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE", ATTEMPT_VARIABLE)
+STANDBY_READY = "ready"
 
 # SIGUSR1 and SIGUSR2 are the user's, and libraries take real-time signals from either end of the range.
 FENCE_SIGNAL = signal.SIGRTMAX - 9
@@ -124,13 +130,59 @@ class Look(TypedDict):
     abandoned: bool
 
 
-class Hello(TypedDict):
-    """The first line of a connection. A worker opens two: one for messages, one for faulthandler's raw text."""
+class Escorted(TypedDict):
+    """What an agent must be told of a worker that another launcher has started."""
 
+    key: int  # Tells it from every other process. It holds the byte of this number in the presence file.
+    world_size: int
+    store_port: int
+    restarts: int
+    max_restarts: int
+    witness: int  # The pid of its witness, or 0.
+    identity: str  # See `procfs.identity`.
+
+
+class Hello(TypedDict):
+    """The first line of a connection."""
+
+    purpose: str  # "messages", "dumps" for faulthandler's raw text, or "witness".
     rank: int
-    attempt: int
     pid: int
-    for_dumps: bool
+    attempt: int | None
+    escorted: Escorted | None
+
+
+class Testimony(TypedDict, total=False):
+    """A witness's second line."""
+
+    signalled: bool  # The launcher has signalled the worker.
+    status: int  # Its exit status, or minus the signal's number. The agent answers with `leave_with`.
+
+
+class Usage(TypedDict):
+    """Running totals of a process tree."""
+
+    cpu_s: float
+    disk_bytes: int
+    in_disk_wait: bool
+    sockets: list[int]  # Inodes.
+
+
+class RecipeStep(TypedDict):
+    """Modules that a rank imported in one and the same state."""
+
+    modules: list[str]
+    environment: dict[str, str | None]  # How it differed from that at the rank's start.
+    path: list[str]
+    folder: str
+
+
+class Recipe(TypedDict):
+    """How to prepare a standby for a rank."""
+
+    steps: list[RecipeStep]
+    sources: list[str]  # If one of these files has changed since `started_at`, the steps may no longer hold.
+    started_at: float
 
 
 class WorkerMessage(TypedDict, total=False):
@@ -141,6 +193,9 @@ class WorkerMessage(TypedDict, total=False):
     warning: str
     fenced: bool  # True if an abort is safe and there is something to abort.
     aborted: bool
+    recorder: str  # The end of the Flight Recorder, as JSON.
+    usage: Usage
+    recipe: Recipe
 
 
 class LookRequest(TypedDict):
@@ -154,6 +209,15 @@ class AgentMessage(TypedDict, total=False):
     look: LookRequest
     fence_within_s: float  # How long a save under way may take.
     abort: bool
+    # For a worker whose processes the agent cannot see:
+    measure: bool
+    die: bool
+    leave_with: int  # For a witness: the status to end with.
+
+
+def news(phase: object, seems_waiting: bool, watchdog_error: str, collectives: int) -> object:
+    """The part of a heartbeat that is passed on at once when it changes."""
+    return phase, seems_waiting, watchdog_error, collectives > 0
 
 
 def rank_ranges(ranks: list[int]) -> list[RankRange]:

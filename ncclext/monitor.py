@@ -8,13 +8,18 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from nccl_supervisor.ncclext import c10d
-from nccl_supervisor.ncclext.channel import Channel
+from nccl_supervisor.ncclext import api, c10d, messages, procfs
+from nccl_supervisor.ncclext.channel import Channel, ClosedError
 from nccl_supervisor.ncclext.ending import ScriptEnd
 from nccl_supervisor.ncclext.fence import Fence
-from nccl_supervisor.ncclext.messages import DUMP_SIGNAL, AgentMessage, Heartbeat, LookRequest, clip
+from nccl_supervisor.ncclext.messages import DUMP_SIGNAL, AgentMessage, Heartbeat, Hello, LookRequest, clip
 from nccl_supervisor.ncclext.observer import Observer
+
+if TYPE_CHECKING:
+    from nccl_supervisor.ncclext.recipe import Recorder
 
 POLL_S = 0.1
 HEARTBEAT_S = 0.5
@@ -25,12 +30,26 @@ _FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, s
 
 
 class Monitor:
-    def __init__(self, channel: Channel, rank: int, world_size: int) -> None:
-        """Must run on the main thread."""
+    def __init__(
+        self,
+        channel: Channel,
+        place: tuple[int, int] | None,
+        *,
+        introduce: Callable[[tuple[int, int]], Hello] | None = None,
+        recorder: Recorder | None = None,
+    ) -> None:
+        """Must run on the main thread.
+
+        `place` is the rank and the world's size, or None to take them from the first group. With `introduce`, the
+        monitor connects by itself, and again whenever the agent has been away.
+        """
         self.channel = channel
+        self._introduce = introduce
+        self._recorder = recorder
+        self._pid = os.getpid()
         self._warned: set[str] = set()
-        self._torch = c10d.Torch(rank, world_size, self._warn)
-        self.end = ScriptEnd(self._torch, channel.wake)
+        self._torch = c10d.Torch(place, self._warn)
+        self.end = ScriptEnd(self._torch, channel.wake, self.close)
         self._observer = Observer(self._torch, self.end)
         self._fence = Fence()
         self._running = threading.Lock()
@@ -40,6 +59,10 @@ class Monitor:
         self._last_words_on: object = (False, False)
         self._sent: object = None
         self._heartbeat_due = 0.0
+
+    @property
+    def place(self) -> tuple[int, int] | None:
+        return self._torch.place
 
     def start(self) -> None:
         self.end.install()
@@ -54,6 +77,8 @@ class Monitor:
 
     def close(self) -> None:
         """Have the last words sent, and join the thread before the interpreter takes torch apart."""
+        if os.getpid() != self._pid:
+            return
         self.end.note_end()
         self._closing = True
         self.channel.wake()
@@ -64,9 +89,9 @@ class Monitor:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{threading.get_native_id()}/comm", "w") as name:
             name.write("nccl-supervisor")
         try:
-            self.channel.send({"thread_id": threading.get_native_id()})
+            self._greet()
             self._serve()
-        except EOFError:
+        except (EOFError, ClosedError):
             pass
         except Exception as error:
             self._warn(f"stopped watching after an error of our own; training goes on: {error!r}")
@@ -77,13 +102,14 @@ class Monitor:
 
     def _serve(self) -> None:
         while True:
-            messages = self.channel.receive(POLL_S if self._fence_by is None else _POLL_WHILE_SAVING_S)
+            orders = self._receive(POLL_S if self._fence_by is None else _POLL_WHILE_SAVING_S)
             closing = self._closing
             if not self._fenced:
                 self._observer.poll()
-                self._report(closing)
-            for message in messages:
-                self._obey(message)
+                if self.channel.connected or self._connect():
+                    self._report(closing)
+            for order in orders:
+                self._obey(order)
             if self._fence_by is not None:
                 self._fence_unless_saving(self._fence_by)
             if closing and not self._fenced:
@@ -91,24 +117,58 @@ class Monitor:
         while self.channel.backed_up:
             self.channel.receive(POLL_S)
 
+    def _receive(self, timeout_s: float) -> list[AgentMessage]:
+        try:
+            return self.channel.receive(timeout_s)
+        except EOFError:
+            if self._introduce is None or self._fenced:
+                raise
+            self._fence_by = None
+            self.channel.disconnect()
+            return []
+
+    def _connect(self) -> bool:
+        if self._introduce and self.place:
+            with contextlib.suppress(OSError):
+                self.channel.connect(self._introduce(self.place))
+                self._greet()
+        return self.channel.connected
+
+    def _greet(self) -> None:
+        self._sent, self._last_words_on = None, (False, False)
+        self.channel.send({"thread_id": threading.get_native_id(), "pause_s": api.pause_left_s()})
+
     def _report(self, closing: bool) -> None:
         heartbeat = self._observer.heartbeat()
         reason = (self.end.ended, self.end.error is not None)
         if closing or reason != self._last_words_on:
             self._last_words_on = reason
-            self.channel.send({"heartbeat": heartbeat, "look": self._observer.look(_LAST_WORDS)})
+            self._answer(_LAST_WORDS)
         elif (_news(heartbeat) != self._sent or time.monotonic() >= self._heartbeat_due) and not self.channel.backed_up:
             self._sent, self._heartbeat_due = _news(heartbeat), time.monotonic() + HEARTBEAT_S - POLL_S / 2
             self.channel.send({"heartbeat": heartbeat})
+            if self._recorder and heartbeat["collectives"] and (recipe := self._recorder.news()):
+                self.channel.send({"recipe": recipe})
 
-    def _obey(self, message: AgentMessage) -> None:
-        if "look" in message and not self._fenced:
-            look = self._observer.look(message["look"])
-            self.channel.send({"heartbeat": self._observer.heartbeat(), "look": look})
-        elif "fence_within_s" in message and not self._fenced:
-            self._fence_by = time.monotonic() + message["fence_within_s"]
-        elif "abort" in message and self._fenced:
-            self.channel.send({"aborted": self._torch.abort()})
+    def _answer(self, request: LookRequest) -> None:
+        look = self._observer.look(request)
+        if request["evidence"] and (dump := self._observer.groups.dump()):
+            self.channel.send({"recorder": dump})
+        self.channel.send({"heartbeat": self._observer.heartbeat(), "look": look})
+
+    def _obey(self, order: AgentMessage) -> None:
+        if "die" in order:
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif self._fenced:
+            if "abort" in order:
+                self.channel.send({"aborted": self._torch.abort()})
+        elif "look" in order:
+            if "measure" in order:
+                with contextlib.suppress(OSError):
+                    self.channel.send({"usage": procfs.own_usage()})
+            self._answer(order["look"])
+        elif "fence_within_s" in order:
+            self._fence_by = time.monotonic() + order["fence_within_s"]
 
     def _fence_unless_saving(self, deadline: float) -> None:
         saving = self._observer.is_saving()
@@ -126,6 +186,5 @@ class Monitor:
             self.channel.send({"warning": clip(text, 500)})
 
 
-def _news(heartbeat: Heartbeat) -> object:
-    """What the agent hears of at once when it changes."""
-    return heartbeat["phase"], heartbeat["seems_waiting"], heartbeat["watchdog_error"], heartbeat["collectives"] > 0
+def _news(beat: Heartbeat) -> object:
+    return messages.news(beat["phase"], beat["seems_waiting"], beat["watchdog_error"], beat["collectives"])

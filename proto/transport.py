@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 MAX_MESSAGE_BYTES = 16 << 20
+MAX_NODES = 4096  # In one job, spares included.
 MAX_WORKERS = 256  # On one node.
 MAX_NAME = 128
 

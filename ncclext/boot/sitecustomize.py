@@ -9,11 +9,15 @@ import os
 import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_IS_STANDBY = "NCCL_SUPERVISOR_STANDBY_FD" in os.environ
 
 
 def _step_aside() -> None:
-    """Restore the user's path, so that the worker's children start as if we were not here."""
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+
+
+def _restore_users_path() -> None:
+    """So that a rank's children start as if we were not here."""
     entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _HERE]
     if entries:
         os.environ["PYTHONPATH"] = os.pathsep.join(entries)
@@ -27,16 +31,21 @@ def _load(spec: "importlib.machinery.ModuleSpec | None") -> None:
         spec.loader.exec_module(module)
 
 
-def _attach() -> None:
+def _start() -> None:
+    environment = dict(os.environ)
+    if "NCCL_SUPERVISOR_ATTEMPT" in environment or _IS_STANDBY:
+        _restore_users_path()
     # By its location: the worker's Python may have another version of the package, or none.
     package = os.path.dirname(os.path.dirname(_HERE))
     _load(importlib.util.spec_from_file_location("nccl_supervisor", os.path.join(package, "__init__.py")))
-    importlib.import_module("nccl_supervisor.ncclext.attach").attach()
+    importlib.import_module("nccl_supervisor.ncclext.start").start(environment)
 
 
 _step_aside()
 try:
-    _attach()
+    _start()
 except Exception as error:
     sys.stderr.write(f"supervisor: process {os.getpid()} runs unwatched: {error!r}\n")
+if _IS_STANDBY and "NCCL_SUPERVISOR_ATTEMPT" not in os.environ:
+    os._exit(1)  # It was never released, so its script would run beside the rank's.
 _load(importlib.machinery.PathFinder.find_spec("sitecustomize"))  # The user's own, which this file hides.

@@ -380,8 +380,11 @@ class SupervisorMessage(google.protobuf.message.Message):
     NOTICE_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     WELCOME_FIELD_NUMBER: builtins.int
+    HOLD_S_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     attempt: builtins.int
+    hold_s: builtins.float
+    """How much longer an operator's hold lasts, for the agent to respect if it loses the supervisor."""
     @property
     def start(self) -> global___Start: ...
     @property
@@ -417,11 +420,12 @@ class SupervisorMessage(google.protobuf.message.Message):
         notice: global___Notice | None = ...,
         report: nccl_supervisor.proto.v1.report_pb2.Report | None = ...,
         welcome: global___Welcome | None = ...,
+        hold_s: builtins.float = ...,
         plan: global___Plan | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "end", b"end", "fence", b"fence", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "body", b"body", "end", b"end", "fence", b"fence", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome"] | None: ...
+    def HasField(self, field_name: typing.Literal["body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s"] | None: ...
 
 global___SupervisorMessage = SupervisorMessage
 

@@ -11,6 +11,7 @@ import click
 
 from nccl_supervisor.agent.launch import LaunchError
 from nccl_supervisor.proto.text import plain
+from nccl_supervisor.supervisor.cli.agent import agent
 from nccl_supervisor.supervisor.cli.collectives import collectives
 from nccl_supervisor.supervisor.cli.control import hold, restart, stop
 from nccl_supervisor.supervisor.cli.doctor import doctor
@@ -24,7 +25,7 @@ USAGE_STATUS = 2
 
 
 @click.group(
-    commands=[run, serve, status, incidents, collectives, restart, stop, hold, doctor, export],
+    commands=[run, agent, serve, status, incidents, collectives, restart, stop, hold, doctor, export],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )

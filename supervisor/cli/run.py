@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-import dataclasses
-import signal
-import socket
-import uuid
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import click
 
-from nccl_supervisor.proto.text import plain
-from nccl_supervisor.proto.transport import MAX_NAME
-from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobSpec
-from nccl_supervisor.supervisor.cli import addresses, local_jobs, monitoring, rendezvous, torchrun, trust, values
-from nccl_supervisor.supervisor.cli.report_file import ReportFile
+from nccl_supervisor.agent.launch import Launch
+from nccl_supervisor.proto.text import count_text
+from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
+from nccl_supervisor.supervisor.cli import job_flags, rendezvous, torchrun, values
 from nccl_supervisor.supervisor.cli.values import Duration, our_flag
 
 OUR_FLAGS = [
-    our_flag("job", "The job's name. By default --rdzv-id, or the script's name.", metavar="NAME"),
-    our_flag("hang-timeout", "How long an idle rank may keep others waiting.  [default: 60s]", type=Duration()),
-    our_flag("busy-timeout", "The same for a working rank.  [default: just under the group's]", type=Duration()),
-    our_flag("stall-timeout", "How long all ranks may be idle while none waits.  [default: off]", type=Duration()),
-    our_flag(
-        "node-timeout", "How long a lost node may keep others waiting.  [default: 30s]", type=Duration(), default=30
-    ),
+    *job_flags.FLAGS,
     our_flag(
         "max-backoff",
         "The longest pause between attempts that keep failing.  [default: 30s]",
         type=Duration(allow_zero=True),
         default=30,
     ),
-    our_flag("report", "Keep the job's state and incidents in this file, as JSON.", metavar="FILE"),
-    *trust.CLIENT_FLAGS,
-    *trust.SERVER_FLAGS,
-    *monitoring.FLAGS,
+    our_flag(
+        "standby",
+        "Keep a paused worker ready for each rank, while a restart is left and memory is ample.",
+        type=click.Choice(["auto", "off"]),
+        default="auto",
+        show_default=True,
+    ),
+    our_flag("preload", "Packages that standbys import too, such as transformers,datasets.", metavar="MODULES"),
 ]
 
 
@@ -55,56 +49,42 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     Example:
       supervisor run --nproc-per-node=8 --max-restarts=3 train.py --epochs 10
     """
-    # A scheduler's warning must not kill us while we start up. A handler, unlike SIG_IGN, is not inherited.
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)
+    job_flags.survive_warnings()
     meeting = rendezvous.plan(flags)
     spec = _job_spec(flags, script, meeting)
     stop_signals = values.signals(flags["signals_to_handle"])
-    report = ReportFile.checked(flags["report"]) if flags["report"] else None
-    launch = torchrun.launch(flags, meeting, script, arguments)
-    hello = Hello(
-        job=spec,
-        agent_id=uuid.uuid4().hex[:12],
-        node=socket.gethostname(),
-        workers=launch.workers,
-        wants_report=report is not None,
-        node_rank=meeting.node_rank,
-    )
+    preload = _modules(flags["preload"] or "")
+    launch = torchrun.launch(flags, meeting, script, arguments, preload)
+    setup = job_flags.setup(flags, spec, meeting.supervisor)
+    setup.hello.workers = launch.workers
+    if meeting.node_rank is not None:
+        setup.hello.node_rank = meeting.node_rank
+    remarks = [*torchrun.remarks(flags), *meeting.remarks]
+    if preload and not (launch.standbys and spec.max_restarts):
+        remarks.append("--preload has no effect: standbys need a Python script, --max-restarts and --standby=auto")
 
     # The other commands should not pay for these.
-    from nccl_supervisor.supervisor.cli.launcher import Setup, run_job
-    from nccl_supervisor.supervisor.server.serving import Port
+    from nccl_supervisor.agent.launching import LaunchingAgent
+    from nccl_supervisor.agent.logs import Logs
+    from nccl_supervisor.supervisor.cli.launcher import Launcher
 
-    setup = Setup(launch, hello, report, stop_signals, [*torchrun.remarks(flags), *meeting.remarks])
-    if meeting.supervisor:
-        endpoint = trust.endpoint(str(meeting.supervisor), flags, create_token=True)
-        certificate = trust.key_and_chain(flags)
-        # A node that is told to use TLS, and has no certificate, must not serve without.
-        listen = addresses.listen_address(meeting.supervisor) if certificate or not flags["tls_ca"] else None
-        if listen and addresses.claim(listen):
-            setup = dataclasses.replace(setup, port=Port(str(listen), endpoint.token, certificate))
-        else:
-            pointer = local_jobs.Pointer(
-                endpoint.target, spec.name, *map(_absolute, (flags["token_file"], flags["tls_ca"]))
-            )
-            setup = dataclasses.replace(setup, remote=endpoint, pointer=pointer)
-    hello.hosts_supervisor = setup.remote is None
-    run_job(dataclasses.replace(setup, monitoring=monitoring.Monitoring.checked(flags)))
+    with Launcher(setup) as launcher:
+        logs = Logs(launch, launcher.surroundings.folder, launcher.stdout, launcher.stderr)
+        opening = [_opening(spec, launch), *setup.whereabouts, *([f"logs in {logs.folder}"] if logs.kept else [])]
+        agent = LaunchingAgent(launch, logs, setup.hello, launcher.surroundings)
+        status = launcher.run(agent, stop_signals, [*remarks, "; ".join(opening)])
+    launcher.exit(status, logs)
 
 
-def _absolute(path: str | None) -> str | None:
-    return path and str(Path(path).absolute())
+def _modules(text: str) -> tuple[str, ...]:
+    names = tuple(filter(None, re.split(r"[,\s]+", text)))
+    if odd := [name for name in names if not all(map(str.isidentifier, name.split(".")))]:
+        raise click.UsageError(f"--preload: {odd[0]} is no module's name. Give names as `import` takes them.")
+    return names
 
 
 def _job_spec(flags: Mapping[str, Any], script: str, meeting: rendezvous.Meeting) -> JobSpec:
-    hang_s, busy_s = flags["hang_timeout"], flags["busy_timeout"]
-    if hang_s and busy_s and busy_s < hang_s:
-        raise click.UsageError(
-            f"--busy-timeout ({busy_s:g} s) is shorter than --hang-timeout ({hang_s:g} s), which would give a working "
-            "rank less time than an idle one. Raise the first or lower the second."
-        )
-    job_id = uuid.uuid4().hex[:12]
+    job_id = job_flags.new_id()
     stem = script.rpartition(".")[2] if flags["module"] else Path(script).stem
     run_id = "" if flags["rdzv_id"] == "none" or flags["standalone"] else flags["rdzv_id"]
     if meeting.max_nodes > 1 and flags["supervisor"] and not (flags["job"] or run_id):
@@ -115,21 +95,16 @@ def _job_spec(flags: Mapping[str, Any], script: str, meeting: rendezvous.Meeting
     made_up = (
         f"job-{meeting.supervisor.port}" if meeting.supervisor and meeting.max_nodes > 1 else f"{stem}-{job_id[:4]}"
     )
-    name = flags["job"] or plain(run_id or made_up)[-MAX_NAME:]
-    if name != plain(name) or len(name) > MAX_NAME:
-        raise click.UsageError(f"--job: give a name of at most {MAX_NAME} printable characters.")
-    return JobSpec(
-        id=job_id,
-        name=name,
-        min_nodes=meeting.min_nodes,
-        max_nodes=meeting.max_nodes,
-        join_timeout_s=meeting.join_timeout_s,
-        last_call_s=meeting.last_call_s,
-        max_restarts=flags["max_restarts"],
-        hang_timeout_s=hang_s,
-        busy_timeout_s=busy_s,
-        stall_timeout_s=flags["stall_timeout"],
-        node_timeout_s=flags["node_timeout"],
-        max_backoff_s=flags["max_backoff"],
-        shutdown_timeout_s=flags["shutdown_timeout"],
-    )
+    spec = job_flags.job_spec(flags, job_id, run_id or made_up)
+    spec.min_nodes, spec.max_nodes = meeting.min_nodes, meeting.max_nodes
+    spec.join_timeout_s, spec.last_call_s = meeting.join_timeout_s, meeting.last_call_s
+    spec.max_restarts, spec.max_backoff_s = flags["max_restarts"], flags["max_backoff"]
+    return spec
+
+
+def _opening(spec: JobSpec, launch: Launch) -> str:
+    text = f"job {spec.name}: starting {count_text(launch.workers, 'rank')}"
+    if spec.max_nodes > 1:
+        at_least = f"{spec.min_nodes} to " if spec.min_nodes < spec.max_nodes else ""
+        text += f" on each of {at_least}{spec.max_nodes} nodes"
+    return text + (f", up to {count_text(spec.max_restarts, 'restart')}" if spec.max_restarts else ", no restarts")

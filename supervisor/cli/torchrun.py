@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -17,9 +18,8 @@ import click
 from nccl_supervisor.agent.devices import count_workers
 from nccl_supervisor.agent.launch import Launch, LogSettings, Streams
 from nccl_supervisor.proto.transport import MAX_WORKERS
-from nccl_supervisor.supervisor.cli import values
+from nccl_supervisor.supervisor.cli import trust, values
 from nccl_supervisor.supervisor.cli.rendezvous import Meeting
-from nccl_supervisor.supervisor.cli.trust import TOKEN_VARIABLE
 
 
 def _flag(name: str, text: str, *, short: str | None = None, **settings: Any) -> click.Option:
@@ -103,8 +103,10 @@ def remarks(flags: Mapping[str, Any]) -> Iterator[str]:
         yield "--duplicate-stdout-filters and --duplicate-stderr-filters have no effect without --tee"
 
 
-def launch(flags: Mapping[str, Any], meeting: Meeting, script: str, arguments: Sequence[str]) -> Launch:
-    command = [*_interpreter(flags, script), script, *arguments]
+def launch(
+    flags: Mapping[str, Any], meeting: Meeting, script: str, arguments: Sequence[str], preload: tuple[str, ...]
+) -> Launch:
+    interpreter = _interpreter(flags, script)
     workers = _workers(flags["nproc_per_node"])
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if flags["virtual_local_rank"] and visible and len(visible.split(",")) < workers:
@@ -113,9 +115,8 @@ def launch(flags: Mapping[str, Any], meeting: Meeting, script: str, arguments: S
             "Lower --nproc-per-node."
         )
     return Launch(
-        command=command,
-        # Scripts log their environment, and have no use for the token.
-        environment={name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE},
+        command=[*interpreter, script, *arguments],
+        environment=trust.environment_without_token(),
         workers=workers,
         run_id=(meeting.keeps_run_id and flags["rdzv_id"]) or str(uuid.uuid4()),
         role=flags["role"],
@@ -124,6 +125,9 @@ def launch(flags: Mapping[str, Any], meeting: Meeting, script: str, arguments: S
         store_host=meeting.store_host,
         store_port=meeting.store_port,
         store_is_public=meeting.store_is_public,
+        # A program that only wraps Python would run its own lines too early.
+        standbys=flags["standby"] == "auto" and bool(interpreter) and not _is_script(interpreter[0]),
+        preload=preload,
         logs=LogSettings(
             folder=Path(flags["log_dir"]) if flags["log_dir"] else None,
             redirects=values.streams_by_rank("--redirects", flags["redirects"], workers),
@@ -166,6 +170,12 @@ def _interpreter(flags: Mapping[str, Any], script: str) -> list[str]:
         cause = "permission denied" if os.path.exists(script) else "no such file"
         raise click.UsageError(f"cannot read the script {script}: {cause}. Check the path, or use -m for a module.")
     return [python, "-u"]
+
+
+def _is_script(program: str) -> bool:
+    with contextlib.suppress(OSError), open(shutil.which(program) or program, "rb") as file:
+        return file.read(2) == b"#!"
+    return True
 
 
 def _is_importable(name: str) -> bool:

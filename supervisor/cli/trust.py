@@ -53,6 +53,11 @@ def token(flags: Mapping[str, Any], *, create: bool) -> str:
     return found
 
 
+def environment_without_token() -> dict[str, str]:
+    """Scripts log their environment, and have no use for it."""
+    return {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+
+
 def endpoint(target: str, flags: Mapping[str, Any], *, create_token: bool = False) -> Endpoint:
     authority = _read("--tls-ca", flags["tls_ca"]) if flags["tls_ca"] else None
     if authority is not None:

@@ -266,6 +266,7 @@ class Job(abc.ABC):
             held = self._held_until > now
             self._held_until = now + request.hold_s if request.hold_s or held else self._held_until
             self._unpublished = True
+            self._post.send(self.roster.connected, pb.SupervisorMessage(hold_s=request.hold_s))
             if self.watch:
                 self.watch.sightings.held_until = self._held_until
             self._post.say(

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.text import plain, signal_text
+from nccl_supervisor.proto.transport import MAX_NODES
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.events import RefusedError
 from nccl_supervisor.supervisor.core.layout import Layout
 from nccl_supervisor.supervisor.core.verdict import Verdict
 
-MAX_NODES = 4096  # Spares included.
 STRIKES_TO_SWAP = 2
 
 

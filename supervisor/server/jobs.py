@@ -8,12 +8,11 @@ import math
 from collections.abc import Callable
 
 from nccl_supervisor.proto.text import plain
-from nccl_supervisor.proto.transport import MAX_NAME, MAX_WORKERS
+from nccl_supervisor.proto.transport import MAX_NAME, MAX_NODES, MAX_WORKERS
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello
 from nccl_supervisor.supervisor.core.events import RefusedError
 from nccl_supervisor.supervisor.core.layout import MAX_RANKS, is_sound
-from nccl_supervisor.supervisor.core.roster import MAX_NODES
 from nccl_supervisor.supervisor.server.history import History, HistoryError
 from nccl_supervisor.supervisor.server.host import JobHost
 from nccl_supervisor.supervisor.server.saver import Saver

@@ -16,8 +16,7 @@ def evidence(seen: RankObservation) -> View:
         "facts": [fact for fact in _facts(seen).items() if fact[1]],
         "traceback": "\n".join(map(plain, error.traceback.splitlines())),
         "stacks": [
-            {"thread": plain(stack.thread), "frames": [site_text(frame) for frame in stack.frames]}
-            for stack in stacks
+            {"thread": plain(stack.thread), "frames": [site_text(frame) for frame in stack.frames]} for stack in stacks
         ],
         "collectives": [_collective(each) for each in look.collectives],
     }

@@ -16,8 +16,6 @@ MANIFESTS = {
     str(path.relative_to(DEPLOY / "kubernetes")): list(yaml.safe_load_all(path.read_text()))
     for path in sorted(DEPLOY.glob("kubernetes/*/*.yaml"))
 }
-# The command line does not have these yet.
-AWAITED = {"agent", "--http"}
 
 
 def having(key, tree):
@@ -44,10 +42,8 @@ def test_the_commands_are_found():
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[1])
 def test_every_flag_exists(command):
-    if command[1] in AWAITED:
-        pytest.skip(f"there is no `supervisor {command[1]}` yet")
     known = {name for flag in supervisor.commands[command[1]].params for name in flag.opts}
-    assert {word.partition("=")[0] for word in command if word.startswith("--")} - AWAITED <= known
+    assert {word.partition("=")[0] for word in command if word.startswith("--")} <= known
 
 
 def test_every_variable_of_ours_is_read():

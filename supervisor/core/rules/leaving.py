@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from nccl_supervisor.proto.text import ranks_text
 from nccl_supervisor.proto.v1.observation_pb2 import Call
 from nccl_supervisor.proto.v1.report_pb2 import Incident
@@ -14,6 +16,7 @@ from nccl_supervisor.supervisor.core.waits import Wait, Waits
 _UNKNOWN_PART_S = 1.9
 
 _HINT = "Every rank must issue the same collectives. Look for uneven data, or an early stop that only some ranks take."
+_UNKNOWN_HINT = "A signal or os._exit ended it. Only its launcher has the status: see that log."
 
 
 def find(snapshot: Snapshot, waits: Waits) -> Verdict | None:
@@ -27,7 +30,7 @@ def find(snapshot: Snapshot, waits: Waits) -> Verdict | None:
             if first.site:
                 verb = "left" if first.script_ended else phrases.verb(ranks, "is", "are")
                 details.append(f"{ranks_text(ranks)} {verb}{phrases.at(first)}")
-            return _or_its_exception(snapshot, Verdict(Incident.EXIT, ranks, summary, details, _HINT))
+            return _or_its_exception(snapshot, _verdict(first, ranks, summary, details))
     return None
 
 
@@ -37,9 +40,16 @@ def find_by_elimination(snapshot: Snapshot) -> Verdict | None:
     ranks = [view.rank for view in snapshot.ranks.values() if _is_gone(view) and not view.is_victim]
     if not victims or not ranks:
         return None
-    summary = f"{phrases.who(snapshot, ranks)} exited with status 0, and {ranks_text(victims)} lost a connection"
+    first = snapshot.ranks[ranks[0]]
+    summary = f"{phrases.who(snapshot, ranks)} {_how(first)}, and {ranks_text(victims)} lost a connection"
     details = [f"{ranks_text(some)} failed{site}" for some, site in phrases.by_site(snapshot, victims)[:2]]
-    return Verdict(Incident.EXIT, ranks, summary, details, _HINT, proved=False)
+    return dataclasses.replace(_verdict(first, ranks, summary, details), proved=False)
+
+
+def _verdict(first: RankView, ranks: list[int], summary: str, details: list[str]) -> Verdict:
+    if first.seen.exit.status_unknown and not first.script_ended:
+        return Verdict(Incident.CRASH, ranks, summary, details, _UNKNOWN_HINT)
+    return Verdict(Incident.EXIT, ranks, summary, details, _HINT)
 
 
 def _or_its_exception(snapshot: Snapshot, verdict: Verdict) -> Verdict:
@@ -85,6 +95,8 @@ def _has_left(snapshot: Snapshot, rank: int, wait: Wait) -> bool:
 
 
 def _how(view: RankView) -> str:
+    if view.seen.exit.status_unknown:
+        return "ended with an unknown status"
     if view.exited:
         return "exited with status 0"
     return "came to the end of its script" if view.script_ended else "destroyed its group"

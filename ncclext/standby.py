@@ -1,0 +1,184 @@
+"""A worker that waits before its script's first line, with the heavy imports done.
+
+It talks to the agent over an inherited socket. Each of the agent's messages is a word with files attached:
+
+- `prepare` and a recipe: import what the rank has imported. Answered by `ready`.
+- `check`: is the recipe still good? Answered by `ready`.
+- `go`, the attempt's variables, and the new stdout and stderr: become the worker.
+
+Any other answer is a reason to start cold, and the standby's last word. It never runs the script without `go`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import json
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from nccl_supervisor.ncclext.handover import Handover
+from nccl_supervisor.ncclext.messages import PER_ATTEMPT_VARIABLES, STANDBY_READY, Recipe, RecipeStep
+from nccl_supervisor.ncclext.recipe import Recorder
+
+_FIRST_TO_GO = "1000"
+_OOM_SCORE = "/proc/self/oom_score_adj"
+
+
+class ColdError(Exception):
+    """A warm start could differ from a cold one."""
+
+
+def pause(fd: int, recorder: Recorder, launch_environment: Mapping[str, str]) -> None:
+    """Returns once this process is a worker."""
+    agent = socket.socket(fileno=fd)
+    try:
+        agent.set_inheritable(False)
+        with _first_to_go():
+            _Standby(agent, recorder).serve(launch_environment)
+        agent.close()
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            agent.send(
+                (str(error) if isinstance(error, ColdError) else f"a standby met {error!r}")[:500].encode(
+                    errors="replace"
+                )
+            )
+        os._exit(0)
+
+
+class _Standby:
+    def __init__(self, agent: socket.socket, recorder: Recorder) -> None:
+        self._agent = agent
+        self._recorder = recorder
+        self._handover = Handover(recorder)
+        self._recipe: Recipe = {"steps": [], "sources": [], "started_at": 0.0}
+        # What the imports print belongs in the log of the attempt that uses them. A terminal stays one for them.
+        self._held = {fd: os.memfd_create("standby") for fd in (1, 2) if not os.isatty(fd)}
+        for fd, held in self._held.items():
+            os.dup2(held, fd)
+
+    def serve(self, launch_environment: Mapping[str, str]) -> None:
+        while True:
+            word, files, _, _ = socket.recv_fds(self._agent, 16, 3)
+            if word == b"go":
+                break
+            if word == b"prepare":
+                self._recipe = _read_json(files[0])
+                for step in self._recipe["steps"]:
+                    self._prepare(step)
+            elif word == b"check":
+                self._check_sources()
+            else:
+                raise ColdError("the agent has gone")
+            if _has_cuda_context():
+                raise ColdError("the imports use the GPU")
+            self._agent.send(STANDBY_READY.encode())
+        variables = _read_json(files[0])
+        os.environ.update(variables)
+        self._recorder.begin_again()
+        self._take_output(files[1:])
+        self._handover.arm({**launch_environment, **variables})
+
+    def _prepare(self, step: RecipeStep) -> None:
+        for name in step["modules"]:
+            if name not in sys.modules:
+                with _state_of(step, self._recorder.base), self._handover.importing(name, step), _watching_variables():
+                    try:
+                        importlib.import_module(name)
+                    except Exception as error:
+                        raise ColdError(f"importing {name} ahead of the script raises {error!r}") from None
+
+    def _check_sources(self) -> None:
+        for file in self._recipe["sources"]:
+            with contextlib.suppress(OSError):
+                if os.stat(file).st_ctime > self._recipe["started_at"]:
+                    raise ColdError(f"{file} has changed")
+
+    def _take_output(self, outputs: list[int]) -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for fd, output in enumerate(outputs, 1):
+            os.dup2(output, fd)
+            os.close(output)
+        for fd, held in self._held.items():
+            with contextlib.suppress(OSError):
+                os.write(fd, os.pread(held, 1 << 20, 0))
+            os.close(held)
+
+
+def _read_json(fd: int) -> Any:
+    with open(fd, "rb") as file:
+        file.seek(0)
+        return json.load(file)
+
+
+@contextlib.contextmanager
+def _first_to_go() -> Iterator[None]:
+    """If memory runs out, the kernel should take a standby before any worker."""
+
+    def set_score(score: str) -> None:
+        with open(_OOM_SCORE, "w") as file:
+            file.write(score)
+
+    with open(_OOM_SCORE) as file:
+        own = file.read()
+    set_score(_FIRST_TO_GO)
+    set_score(own)  # Where this is forbidden, better to learn it now.
+    set_score(_FIRST_TO_GO)
+    yield
+    set_score(own)
+
+
+@contextlib.contextmanager
+def _state_of(step: RecipeStep, base: Mapping[str, str]) -> Iterator[None]:
+    path, folder = sys.path[:], os.getcwd()
+    _set_environment({name: value for name, value in {**base, **step["environment"]}.items() if value is not None})
+    sys.path[:] = step["path"]
+    os.chdir(step["folder"])
+    yield
+    _set_environment(base)
+    sys.path[:] = path
+    os.chdir(folder)
+
+
+def _set_environment(wanted: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - wanted.keys():
+        del os.environ[name]
+    os.environ.update(wanted.items() - os.environ.items())
+
+
+@contextlib.contextmanager
+def _watching_variables() -> Iterator[None]:
+    """A module that reads one of the attempt's variables as it loads would keep a wrong value."""
+    usual, read = type(os.environ), []
+
+    class Watched(usual):  # type: ignore[misc, valid-type]
+        def __getitem__(self, name: str) -> Any:
+            if name in PER_ATTEMPT_VARIABLES:
+                read.append(name)
+            return super().__getitem__(name)
+
+    os.environ.__class__ = Watched
+    yield
+    os.environ.__class__ = usual
+    if read:
+        raise ColdError(f"the imports read {read[0]}, which changes with each attempt")
+
+
+def _has_cuda_context() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    devices, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
+    driver.cuDeviceGetCount(ctypes.byref(devices))  # It fails, and so counts none, if CUDA has not been set up.
+    for device in range(devices.value):
+        driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
+        if active.value:
+            return True
+    return False

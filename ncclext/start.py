@@ -1,0 +1,74 @@
+"""Decides what this Python is to us, before its script's first line.
+
+- Our agent has started it: it is the rank, or a standby for one.
+- torchrun has started it: it is the rank too, and gets a witness.
+- Otherwise it may become a rank, as the children of `torch.multiprocessing.spawn` and Lightning do. Nothing happens
+  until it imports torch, and the agent hears of it once it has a group.
+
+Every Python under `supervisor agent` passes through here, so the rest is imported only when it is needed.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+
+from nccl_supervisor.ncclext.messages import ATTEMPT_VARIABLE, RECIPE_VARIABLE, SOCKET_VARIABLE, STANDBY_VARIABLE
+
+_started = False
+
+
+def start(launch_environment: Mapping[str, str] | None = None) -> None:
+    """Never raises. `launch_environment` is the one that the process was given, if we have changed it since."""
+    global _started
+    if not _started and os.environ.get(SOCKET_VARIABLE):
+        _started = True  # In a virtual environment a .pth file runs twice.
+        _guarded(lambda: _start(launch_environment or dict(os.environ)))
+
+
+def _start(launch_environment: Mapping[str, str]) -> None:
+    socket = os.environ[SOCKET_VARIABLE]
+    launched = ATTEMPT_VARIABLE in os.environ or STANDBY_VARIABLE in os.environ
+    # Under a shell script there may be several Pythons with one RANK, and then only a group tells the trainer.
+    by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ and os.getsid(0) == os.getpid()
+    if not (launched or by_torchrun):
+        _await_torch(os.path.abspath(socket))
+        return
+    from nccl_supervisor.ncclext import attach
+
+    del os.environ[SOCKET_VARIABLE]  # The rank's children stay dormant.
+    if not launched:
+        attach.beside_torchrun(os.path.abspath(socket))
+        return
+    recorder, standby_fd = None, os.environ.pop(STANDBY_VARIABLE, None)
+    if (preload := os.environ.pop(RECIPE_VARIABLE, None)) is not None:
+        from nccl_supervisor.ncclext import recipe, standby
+
+        recorder = recipe.Recorder(filter(None, preload.split(",")))
+        if standby_fd:
+            standby.pause(int(standby_fd), recorder, launch_environment)
+    attach.as_launched(socket, recorder)
+
+
+def _await_torch(socket: str) -> None:
+    from nccl_supervisor.ncclext import imports
+
+    def attach_now() -> None:
+        from nccl_supervisor.ncclext import attach
+
+        attach.once_it_has_a_group(socket)
+
+    def note(name: str) -> None:
+        if name == "torch":
+            observer.remove()
+            _guarded(attach_now)
+
+    observer = imports.Observer(note)
+
+
+def _guarded(function: Callable[[], None]) -> None:
+    try:
+        function()
+    except Exception as error:
+        sys.stderr.write(f"supervisor: process {os.getpid()} runs unwatched: {error!r}\n")
