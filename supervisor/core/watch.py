@@ -15,6 +15,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from nccl_supervisor.proto.text import seconds_text
+from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat
 from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest, Observations
 from nccl_supervisor.supervisor.core.diagnosis import Diagnosis, diagnose
 from nccl_supervisor.supervisor.core.limits import Limits
@@ -161,8 +162,10 @@ class Watch:
         ranks = self.sightings
         if ranks.waiting or ranks.failed:
             return False
-        if ranks.ending and len(ranks.ending) == len(ranks.running):
-            return True
+        if ranks.running and all(rank in ranks.ending or ranks.seen[rank].silent for rank in ranks.running):
+            past_training = (seen.heartbeat.phase > Heartbeat.TRAINING for seen in ranks.seen.values())
+            if len(ranks.running) < len(ranks.seen) or any(past_training):
+                return True
         if ranks.lost_at and len(ranks.running) < len(ranks.seen) and all(map(ranks.is_lost, ranks.running)):
             return True
         still = (ranks.seen[rank].heartbeat.still_s >= 1 or ranks.seen[rank].silent for rank in ranks.running)

@@ -17,6 +17,8 @@ def test_the_supervisor_can_die(sandbox, keeps_state):
     wait_until_training(nodes)
     (sandbox.folder / "kill-0").touch()
     wait_until_training(nodes, 1)
+    for node in nodes:  # What a node has not heard by the time the supervisor dies is lost without a state folder.
+        node.wait_for(lambda node=node: any(each["recovery_s"] for each in node.acted_on), "the report")
     [before] = sandbox.json("status", remote)
 
     def replace_the_supervisor(old, meanwhile):
@@ -32,7 +34,8 @@ def test_the_supervisor_can_die(sandbox, keeps_state):
     )
     [after] = daemon.wait_for(lambda: [j for j in sandbox.json("status", remote) if j["state"] == "running"], "the job")
     assert [rank["pid"] for rank in after["ranks"]] == [rank["pid"] for rank in before["ranks"]]
-    assert (after["id"], after["attempt"], after["incidents"]) == (before["id"], 1, before["incidents"])
+    assert (after["id"], after["attempt"], after["incidents"][0]) == (before["id"], 1, before["incidents"][0])
+    assert after["attempts"] == before["attempts"]
 
     def fault():
         (sandbox.folder / "kill-1").touch()

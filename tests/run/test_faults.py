@@ -1,8 +1,10 @@
 """Each fault that users report, with real workers: its kind, its ranks, and the words that a person needs."""
 
+import os
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -65,6 +67,7 @@ FAULTS = [
     Fault("chain", "hang", [3], ["of group 2 (ranks 2-3)", "a receive from rank 2"], IDLE, 4),
     Fault("group_times_out_first", "hang", [1], ["rank 0 timed out", "PyTorch's own timeout"], PROOF),
     Fault("destroy_never_returns", "hang", [1], ["never came out of destroy_process_group"], IDLE),
+    Fault("freezes_after_the_destroy", "hang", [1], ["froze after training", "PyDLL(None)"], ["--busy-timeout=5"]),
     Fault("cut_link", "network", [], ["no rank is to blame"], PROOF),
     Fault("everyone_idle", "stall", [], ["every rank has been idle", "in stuck"], [*PROOF, "--stall-timeout=2"]),
 ]
@@ -134,6 +137,16 @@ def test_the_culprits_traceback_is_printed_once(sandbox, backend):
     assert "--max-restarts is 0" in job.stderr
     shown = sandbox.command("incidents").stdout
     assert re.search(r"rank 1's traceback:\n +Traceback(.|\n)*in raises\n", shown), shown
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_torchfrtrace_reads_the_dumps_of_an_incident(sandbox, backend):
+    folder = only_incident(play(sandbox, "idle", backend, IDLE, 2).finish(1))["recorder_dumps"]
+
+    assert sorted(os.listdir(folder)) == ["rank_0", "rank_1"]
+    found = sandbox.spawn(Path(sys.executable).with_name("torchfrtrace"), folder).finish()
+    for words in ("Not all ranks joining collective", "sequence number: 4", "missing ranks: {1}"):
+        assert words in found.stdout + found.stderr, found.log
 
 
 def test_a_python_that_is_killed_under_a_wrapper(sandbox):

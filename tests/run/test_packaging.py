@@ -25,7 +25,7 @@ def test_a_wheel_built_from_the_sdist_runs_a_job(sandbox):
     subprocess.run(build, check=True, capture_output=True)
     [wheel] = sandbox.folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
-    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"nccl_supervisor"}
+    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"nccl_supervisor", "nccl_supervisor.pth"}
     assert "nccl_supervisor/supervisor/web/static/index.html" in names
 
     home = sandbox.folder / "venv"
@@ -49,3 +49,9 @@ def test_a_wheel_built_from_the_sdist_runs_a_job(sandbox):
 
     assert {Path(line) for line in job.stdout.splitlines()} == {site / "nccl_supervisor/__init__.py"}
     assert "raised ValueError: first try" in job.acted_on[0]["summary"]
+
+    # The .pth file loads ncclext into a Python that we have not started, and only on request.
+    loaded = [home / "bin/python", "-c", "import sys; print('nccl_supervisor.ncclext.start' in sys.modules)"]
+    for env, expected in [({}, "False"), ({"NCCL_SUPERVISOR_SOCKET": "absent.sock"}, "True")]:
+        result = sandbox.spawn(*loaded, env=env).finish()
+        assert (result.stdout.strip(), result.stderr) == (expected, "")

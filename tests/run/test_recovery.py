@@ -11,7 +11,8 @@ from support.sandbox import NEVER, REPOSITORY, SCRIPTS, free_port
 
 def test_the_demo_trains_through_a_crash_and_a_hang(sandbox):
     demo = [sys.executable, REPOSITORY / "examples" / "demo.py"]
-    result = subprocess.run(demo, env=sandbox.env, cwd=sandbox.folder, capture_output=True, text=True, timeout=600)
+    env = sandbox.env | {"NCCL_SUPERVISOR_STANDBY": "auto"}
+    result = subprocess.run(demo, env=env, cwd=sandbox.folder, capture_output=True, text=True, timeout=600)
 
     assert result.returncode == 0, result.stdout + result.stderr
     assert "The weights match" in result.stdout
@@ -28,7 +29,8 @@ def test_an_unchanged_trainer_script_recovers_from_a_kill_and_a_hang(sandbox):
     env = {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
     for name in ("reference", "recovered"):
         (sandbox.folder / name).mkdir()
-    sandbox.run(*flags, SCRIPTS / "hf_trainer.py", "reference", env=env)
+    no_step = 0
+    sandbox.run(*flags, SCRIPTS / "inject.py", no_step, SCRIPTS / "hf_trainer.py", "reference", env=env)
     job = sandbox.run(*flags, SCRIPTS / "inject.py", 12, SCRIPTS / "hf_trainer.py", "recovered", env=env)
 
     assert [(each["kind"], each["ranks"], each["action"]) for each in job.acted_on] == [
@@ -69,8 +71,8 @@ def test_a_store_helper_that_died_is_replaced(sandbox):
     )
     job = sandbox.start("--max-restarts=1", script)
     job.wait_for_output("ready")
-    [helper] = [process for process in job.processes() if process.cmdline()[1].endswith("store.py")]
-    helper.kill()
+    helpers = [process for process in job.processes() if process.cmdline()[1].endswith("store.py")]
+    next(process for process in helpers if not process.children()).kill()
     job.wait_for(lambda: "the process that hosts the store has ended" in job.stderr, "the warning")
     (sandbox.folder / "go").touch()
 

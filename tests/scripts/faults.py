@@ -359,6 +359,13 @@ def group_times_out_first():
     step(group)
 
 
+def freezes_after_the_destroy():
+    start()
+    dist.destroy_process_group()
+    if RANK == 1:
+        ctypes.PyDLL(None).sleep(3600)
+
+
 def never_shuts_down():
     start()
     dist.destroy_process_group()

@@ -1,5 +1,6 @@
 """What the test scripts share. Each is run as `SCRIPT STORY BACKEND`, and a story is one of its functions."""
 
+import gc
 import os
 import sys
 import time
@@ -10,8 +11,12 @@ BACKEND = sys.argv[2]
 # NCCL lets ranks share a GPU only if they seem to be on different machines.
 os.environ.update(NCCL_HOSTID=f"test{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
+gc.disable()  # The collector takes a third of the time of these imports, and most of that of the exit.
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
+
+gc.freeze()
+gc.enable()
 
 DEVICE = torch.device("cuda:0" if BACKEND == "nccl" else "cpu")
 

@@ -17,9 +17,10 @@ import pytest
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 REPOSITORY = Path(__file__).parents[2]
 SUPERVISOR = [sys.executable, "-m", "nccl_supervisor"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
 # Only a broken test ever waits this long.
-DEADLINE_S = 180
+DEADLINE_S = 120
 NEVER = "1h"
 
 
@@ -104,15 +105,22 @@ class Sandbox:
     def __init__(self, folder, runtime_folder):
         self.folder = folder
         self.launchers = []
-        dropped = ("PET_", "NCCL_SUPERVISOR_", "TORCH_NCCL_", "OMP_NUM_THREADS", "PYTEST_", "FORCE_COLOR")
+        dropped = ("PET_", "NCCL_SUPERVISOR_", "TORCH_NCCL_", "OMP_NUM_THREADS", "PYTEST_", "FORCE_COLOR", "PYTHONDONT")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
         self.env["GLOO_SOCKET_IFNAME"] = "lo"
         self.env["NCCL_SUPERVISOR_RUNTIME_DIR"] = str(runtime_folder)
+        self.env["NCCL_SUPERVISOR_STANDBY"] = "off"  # They would double the imports, which take most of the time.
         self.env["XDG_CONFIG_HOME"] = str(folder / "config")
         self.env["NCCL_SUPERVISOR_STATE_DIR"] = str(folder / "state")
 
     def start(self, *arguments, env=None, command=SUPERVISOR, **popen):
-        self.launchers.append(Launcher(self, [*command, "run", *map(str, arguments)], env or {}, popen))
+        return self.spawn(*command, "run", *arguments, env=env, **popen)
+
+    def agent(self, *arguments, **options):
+        return self.spawn(*SUPERVISOR, "agent", *arguments, **options)
+
+    def spawn(self, *command, env=None, **popen):
+        self.launchers.append(Launcher(self, list(map(str, command)), env or {}, popen))
         return self.launchers[-1]
 
     def serve(self, *arguments, port=None, env=None, host="127.0.0.1"):

@@ -20,10 +20,15 @@ from nccl_supervisor.supervisor.core.verdict import Countdown, Finding, Verdict
 from nccl_supervisor.supervisor.core.waits import SETTLED_S, Waits
 
 _SHUTDOWN_HINT = "Look for a thread that is not a daemon, an atexit hook, or a group that was never destroyed."
+_FROZEN_HINT = (
+    "PyTorch can deadlock when a DDP model is freed after its Gloo group. Delete the model before the destroy."
+)
 
 
 def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
     alive = snapshot.alive
+    if not waits.all and (frozen := _frozen(snapshot, limits)):
+        return frozen
     destroying = [view for view in alive if _is_destroying(view)]
     ending = [view for view in alive if view.script_ended or _is_destroying(view)]
     rest = [view for view in alive if not (view.script_ended or _is_destroying(view))]
@@ -51,6 +56,22 @@ def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
     details.insert(0, f"training was over, and teardown has taken {seconds_text(waited_s)}")
     hint = "" if destroying else _SHUTDOWN_HINT
     return Verdict(Incident.HANG, ranks, summary, details, hint, in_teardown=True, scripts_returned=returned)
+
+
+def _frozen(snapshot: Snapshot, limits: Limits) -> Finding | None:
+    """Ranks that hold the GIL and do nothing, when the rest are done. They cannot say where, so they get long."""
+    frozen = [view for view in snapshot.alive if not view.script_ended]
+    done = (view.exited or view.seen.heartbeat.phase > Heartbeat.TRAINING for view in snapshot.ranks.values())
+    if not frozen or not any(done) or not all(view.seen.silent and not view.seen.stopped for view in frozen):
+        return None
+    if not (idle_s := min(map(timing.idle_for_s, frozen))):
+        return None
+    ranks = [view.rank for view in frozen]
+    details = hang.state_lines(snapshot, ranks)
+    if (left_s := limits.busy_s(0.0) - idle_s) > 0:
+        return Countdown(("frozen", ranks[0]), f"training is over, and {details[0]}", idle_s, left_s)
+    summary = f"{phrases.who(snapshot, ranks)} froze after training, {seconds_text(idle_s)} ago"
+    return Verdict(Incident.HANG, ranks, summary, details, _FROZEN_HINT, in_teardown=True)
 
 
 def _is_destroying(view: RankView) -> bool:
