@@ -63,7 +63,7 @@ def test_a_night_on_call(daemon, start_job, page):
     see(page, "#incidents pre", f"ValueError: {MARKUP}")
     assert page.locator("#injected").count() == 0
     assert (page.locator(".bar .training").count(), page.locator(".bar .lost").count()) == (2, 1)
-    page.click(".tabs button:has-text('rank 0')")
+    page.click(".tabs button[value='0']")
     see(page, "#incidents pre", "loss.backward()")
 
     # A large job shows the node that stands out, and a square for each of the others.
