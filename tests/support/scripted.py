@@ -11,6 +11,7 @@ import grpc
 from nccl_supervisor.proto.transport import Endpoint
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.observation_pb2 import Look, RankObservation
+from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorStub
 from support.sandbox import wait_for
 
@@ -22,9 +23,11 @@ _NEXT_SEQ = 93
 class ScriptedJob:
     """Trains until told otherwise. A fault lasts for one attempt."""
 
-    def __init__(self, address, token, name, *, nodes=2, workers=2, **settings):
+    def __init__(self, address, token, name, *, nodes=2, workers=2, inherited=(), **settings):
+        """The agents' greetings bring the `inherited` incidents, as they do after a takeover."""
         usual = {"max_restarts": 3, "hang_timeout_s": 3600, "node_timeout_s": 3600, "join_timeout_s": 3600}
         self.spec = pb.JobSpec(id=f"{name}-id", name=name, min_nodes=nodes, max_nodes=nodes, **usual | settings)
+        self._kept = Report(id=self.spec.id, started_at=time.time(), incidents=inherited)
         self.workers, self.size = workers, nodes * workers
         self.attempt, self.looks, self.exit_status = -1, 0, None
         self._stuck = self._raised = None
@@ -64,6 +67,7 @@ class ScriptedJob:
     def _obey(self, node):
         outbox, name = self._outboxes[node], f"node-{node}"
         hello = pb.Hello(job=self.spec, agent_id=name, node=name, workers=self.workers, node_rank=node)
+        hello.report.CopyFrom(self._kept)
         outbox.put(pb.AgentMessage(hello=hello))
         outbox.put(pb.AgentMessage(ready=pb.Ready()))
         with contextlib.suppress(grpc.RpcError):

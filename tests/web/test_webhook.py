@@ -1,6 +1,7 @@
 """`--webhook`, against a local server."""
 
 import base64
+import time
 
 import pytest
 
@@ -10,12 +11,9 @@ from support.sandbox import DEADLINE_S, wait_for
 
 SHOUT = "<!channel> ``` <https://example.invalid|click> & @here"
 CRASHES = f"""
-import os, time
+import os
 print("started", dict(os.environ), flush=True)
-attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
-while attempt == "1" and os.path.exists("stay"):
-    time.sleep(0.02)
-raise ValueError({SHOUT!r} + attempt)
+raise ValueError({SHOUT!r})
 """
 
 
@@ -47,39 +45,24 @@ def test_each_incident_and_the_end_are_posted_once(sandbox, receiver):
     assert ("grpc" in job.stderr, "aiohttp" in job.stderr) == (True, False)
 
 
-def test_a_receiver_that_never_answers_delays_neither_recovery_nor_exit(sandbox, receiver, start_job):
+def test_a_silent_receiver_delays_nothing_and_an_inherited_incident_is_not_posted(sandbox, receiver, start_job):
     receiver.answering.clear()
+    earlier = {"kind": "HANG", "summary": "under an earlier supervisor", "at": time.time()}
     daemon = sandbox.serve(f"--webhook={receiver.url}", env=ENV)
-    job = start_job(daemon, "llama")
+    job = start_job(daemon, "llama", inherited=[earlier])
     job.crash(1, "first")
     receiver.wait_for(1)
     job.crash(1, "second")
     job.finish()
+    assert len(sandbox.json("incidents")[0]["incidents"]) == 3
     daemon.process.terminate()
     daemon.finish(143)
 
     # All that happened before the first message had used up its tries.
     assert job.exit_status == 0
-    assert set(events(receiver)) == {("incident", 0)}
+    assert {message["incident"]["summary"].split()[-1] for message in receiver.messages} == {"first"}
     assert daemon.stderr.count("a message to --webhook is lost: the receiver did not answer before") == 1
     assert "hush-hush" not in daemon.stderr
-
-
-def test_a_new_supervisor_does_not_post_what_it_inherits(sandbox, receiver):
-    (sandbox.folder / "stay").touch()
-    first = sandbox.serve(f"--webhook={receiver.url}", env=ENV)
-    job = sandbox.start(f"--supervisor={first.address}", "--max-restarts=1", sandbox.script(CRASHES), env=ENV)
-    job.wait_for_output("started", 2)
-    receiver.wait_for(1)
-    first.process.terminate()
-    first.finish(143)
-    second = sandbox.serve(f"--webhook={receiver.url}", port=first.port, env=ENV)
-    second.wait_for(lambda: "attempt 1 running" in second.stderr, "the takeover")
-    (sandbox.folder / "stay").unlink()
-    receiver.wait_for(3)
-
-    assert events(receiver) == [("incident", 0), ("incident", 1), ("end", 1)]
-    assert len(job.finish(1).report["incidents"]) == 2
 
 
 @pytest.fixture
