@@ -47,7 +47,7 @@ class Attempt:
             workers = (rank.listening for rank in self.ranks.values())
             return all(worker is None or worker.answered == request.id for worker in workers)
 
-        mute = [rank for rank in self.ranks.values() if request.evidence and rank.exit is None and not rank.listening]
+        mute = [rank for rank in self.ranks.values() if request.deep and rank.exit is None and not rank.listening]
         await asyncio.gather(
             self._clock.until(answered, _LOOK_S), self._measure(answered), *(rank.dump_stacks() for rank in mute)
         )
