@@ -9,14 +9,13 @@ from collections.abc import Callable
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, Inspection, SupervisorMessage
-from nccl_supervisor.supervisor.core import reporting
 from nccl_supervisor.supervisor.core.escorted import EscortedJob
 from nccl_supervisor.supervisor.core.events import Event, LookWanted, Lost, RefusedError, Save, Tick
 from nccl_supervisor.supervisor.core.job import ENDED
 from nccl_supervisor.supervisor.core.launched import LaunchedJob
+from nccl_supervisor.supervisor.server import inspection
 
 _MAX_QUEUED = 256
-_MAX_INSPECTED = 256
 _LOOK_S = 2.5
 _RETRY_S = 0.5
 
@@ -110,12 +109,8 @@ class JobHost:
     async def inspect(self) -> Inspection:
         await self._look(deep=True)
         watch = self._job.watch
-        views = list(watch.snapshot(self._loop.time()).ranks.values()) if watch else []
-        # A large job is looked at in a sample, and the answer must fit in a message.
-        views = sorted(sorted(views, key=lambda view: view.look is None)[:_MAX_INSPECTED], key=lambda view: view.rank)
-        return Inspection(
-            job=self.spec.name, id=self.spec.id, attempt=self._job.attempt or 0, ranks=map(reporting.observation, views)
-        )
+        ranks = inspection.chosen(watch.snapshot(self._loop.time())) if watch else []
+        return Inspection(job=self.spec.name, id=self.spec.id, attempt=self._job.attempt or 0, ranks=ranks)
 
     def close(self) -> None:
         if self._timer:
