@@ -49,11 +49,26 @@ def seconds_text(seconds: float) -> str:
     return f"{seconds:.1f} s".replace(".0 ", " ") if seconds < 9.95 else f"{seconds:.0f} s"
 
 
+def duration_text(seconds: float) -> str:
+    """Such as "1.8 s", "4 min 10 s" or "2 d 3 h"."""
+    whole = round(seconds)
+    for size, unit, small_size, small_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
+        if whole >= max(size, 100):
+            rest = whole % size // small_size
+            return f"{whole // size} {unit}" + (f" {rest} {small_unit}" if rest else "")
+    return seconds_text(max(seconds, 0))
+
+
 def signal_text(number: int) -> str:
     try:
         return signal.Signals(number).name
     except ValueError:
         return f"signal {number}"
+
+
+def exit_text(status: int) -> str:
+    """Such as "status 1" or "SIGKILL"."""
+    return signal_text(-status) if status < 0 else f"status {status}"
 
 
 def place_text(frame: Frame) -> str:
@@ -79,8 +94,12 @@ def tensors_text(collective: Collective, *, outputs: bool = False) -> str:
     return f"{shown}, ..." if len(tensors) > 3 else shown
 
 
+def kind_text(incident: Incident) -> str:
+    return Incident.Kind.Name(incident.kind).lower()
+
+
 def incident_text(incident: Incident) -> str:
     """The block that the log and `supervisor incidents` print."""
-    head = f"attempt {incident.attempt}: {Incident.Kind.Name(incident.kind).lower()}: {incident.summary}"
+    head = f"attempt {incident.attempt}: {kind_text(incident)}: {incident.summary}"
     lines = [head, *incident.details, *([f"hint: {incident.hint}"] if incident.hint else []), incident.outcome]
     return "\n  ".join(map(plain, lines))

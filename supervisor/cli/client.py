@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,9 @@ class Client:
             values.host_port("--supervisor", flags["supervisor"], rendezvous.DAEMON_PORT)
         )
         self.where = f"at {self._given}" if self._given else "on this machine"
+        self.no_job_text = f"No job is running {self.where}. {HOW_TO_START}"
+        # Told of a supervisor that does not answer, when others may.
+        self.warn: Callable[[str], None] = lambda text: click.echo(f"supervisor: {plain(text)}", err=True)
         self._homes: dict[str, Endpoint] = {}  # By job id.
 
     def running(self, job: str) -> list[Report]:
@@ -58,20 +61,48 @@ class Client:
                 raise click.ClickException(str(error)) from None
         return max(found, key=lambda report: report.started_at, default=None)
 
+    def ending(self, job_id: str) -> Report | None:
+        """The last report of a job that has ended, if one can be found."""
+        # A supervisor inside a launcher ends with its job. It may have shared our history, whatever its address.
+        with contextlib.suppress(history.HistoryError):
+            if (own := history.History(history.default_path()).latest(job_id)) and own.HasField("exit_status"):
+                return own
+        found = self.past(job_id)
+        return found if found and found.HasField("exit_status") else None
+
+    def past_names(self) -> list[str]:
+        with contextlib.suppress(history.HistoryError):
+            return [] if self._given else history.History(history.default_path()).names()
+        return []
+
     def inspections(self, job: str) -> list[pb.Inspection]:
         found = (each for _, response in self._ask("Inspect", pb.InspectRequest, job) for each in response.jobs)
-        return list({each.id: each for each in found}.values())
+        distinct = list({each.id: each for each in found}.values())
+        if job and not distinct:
+            raise click.UsageError(
+                f"no job named {job} is running {self.where}. `supervisor incidents` has the evidence of past faults."
+            )
+        return distinct
+
+    def inspections_with_reports(self, job: str) -> list[tuple[pb.Inspection, Report]]:
+        """The report is empty if the attempt has ended in between."""
+        inspections = self.inspections(job)  # First, so that its look serves the reports too.
+        reports = {(each.id, each.attempt): each for each in self.running(job)} if inspections else {}
+        return [(each, reports.get((each.id, each.attempt), Report())) for each in inspections]
 
     def control(self, job: str, request: pb.ControlRequest) -> Report:
         reports = self.running(job)
-        if not reports:
-            raise click.UsageError(f"no job {f'named {job} ' * bool(job)}is running {self.where}.")
-        if len(reports) > 1:
-            choices = ", ".join(f"{report.job} ({report.id})" for report in reports[:8])
-            raise click.UsageError(f"several jobs are running. Give the name or id of one: {choices}")
+        self.expect_one(job, reports)
         request.job = reports[0].id
         self._call("Control", [(self._homes[request.job], request)], strict=True)
         return reports[0]
+
+    def expect_one(self, job: str, found: Sequence[Report | pb.Inspection]) -> None:
+        if not found:
+            raise click.UsageError(f"no job {f'named {job} ' * bool(job)}is running {self.where}.")
+        if len(found) > 1:
+            choices = ", ".join(f"{each.job} ({each.id})" for each in found[:8])
+            raise click.UsageError(f"several jobs are running. Give the name or id of one: {choices}")
 
     def unknown_job(self, job: str) -> click.UsageError:
         return click.UsageError(f"no job named {job} is known {self.where}. `supervisor status` lists those that run.")
@@ -116,4 +147,4 @@ class Client:
         if strict:
             raise click.UsageError(text) if code == "UNAUTHENTICATED" else click.ClickException(text)
         if endpoint in (source.endpoint for source in self._sources()):  # Otherwise its job has just ended.
-            click.echo(f"supervisor: {plain(text)}", err=True)
+            self.warn(text)

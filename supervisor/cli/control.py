@@ -8,13 +8,13 @@ import click
 
 from nccl_supervisor.proto.text import plain, seconds_text
 from nccl_supervisor.proto.v1.supervisor_pb2 import ControlRequest
-from nccl_supervisor.supervisor.cli import trust
+from nccl_supervisor.supervisor.cli import completion, trust
 from nccl_supervisor.supervisor.cli.client import Client
 from nccl_supervisor.supervisor.cli.values import Duration
 
 
 @click.command(params=[*trust.CLIENT_FLAGS])
-@click.argument("job", default="")
+@click.argument("job", default="", shell_complete=completion.running_jobs)
 def restart(job: str, **flags: Any) -> None:
     """Restart a job's workers. A save under way is finished first, and no restart of its budget is used.
 
@@ -27,7 +27,7 @@ def restart(job: str, **flags: Any) -> None:
 
 
 @click.command(params=[*trust.CLIENT_FLAGS])
-@click.argument("job", default="")
+@click.argument("job", default="", shell_complete=completion.running_jobs)
 def stop(job: str, **flags: Any) -> None:
     """Stop a job, as SIGTERM to all its nodes would.
 
@@ -40,7 +40,7 @@ def stop(job: str, **flags: Any) -> None:
 
 
 @click.command(params=[*trust.CLIENT_FLAGS])
-@click.argument("job", default="")
+@click.argument("job", default="", shell_complete=completion.running_jobs)
 @click.option("--for", "hold_s", type=Duration(), help="How long the hold lasts.")
 @click.option("--release", is_flag=True, help="End the hold now.")
 def hold(job: str, hold_s: float | None, release: bool, **flags: Any) -> None:

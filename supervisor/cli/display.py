@@ -1,48 +1,92 @@
-"""What the commands that print for people have in common."""
+"""What the commands that print for people have in common.
+
+A view is a list of lines. Whatever a line holds, it reaches the terminal as text: only its style makes escapes.
+"""
 
 from __future__ import annotations
 
+import shutil
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import click
 
 from nccl_supervisor.proto.text import count_text, plain
 from nccl_supervisor.proto.v1.report_pb2 import Report
 
-_PIPE_WIDTH = 10_000  # A pipe has no width, and grep wants whole lines.
+_GAP = "  "
 
 
-def print_table(headers: Sequence[str], rows: Iterable[tuple[Sequence[str], str]]) -> None:
-    """Each row comes with a rich style. Cells are never read as markup."""
+class Line(NamedTuple):
+    text: str = ""
+    style: str = ""  # One of rich's.
+
+
+def show(lines: Iterable[Line]) -> None:
+    if not sys.stdout.isatty():
+        click.echo(as_text(lines))
+        return
     from rich.console import Console
-    from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        table.add_column(header, overflow="fold")
-    for cells, style in rows:
-        table.add_row(*(Text(plain(cell)) for cell in cells), style=style)
-    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    # The terminal does the wrapping, so that a long path can be copied in one piece.
+    Console().print(Text("\n").join(Text(plain(line.text), line.style) for line in lines), soft_wrap=True)
 
 
-def clock_text(unix_time: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(unix_time))
+def as_text(lines: Iterable[Line]) -> str:
+    return "\n".join(plain(line.text) for line in lines)
 
 
-def headline(report: Report, *, running: bool) -> str:
+def width() -> int | None:
+    """A pipe has none, and grep wants whole lines."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
+
+
+def indented(lines: Iterable[Line]) -> list[Line]:
+    return [Line(line.text and _GAP + line.text, line.style) for line in lines]
+
+
+def paragraphs(blocks: Iterable[Sequence[Line]]) -> list[Line]:
+    """The blocks that hold anything, with an empty line between them."""
+    return [line for block in blocks if block for line in (Line(), *block)][1:]
+
+
+def table(
+    headers: Sequence[str],
+    rows: Iterable[tuple[Sequence[str], str]],
+    *,
+    width: int | None = None,
+    expendable: Sequence[str] = (),
+) -> list[Line]:
+    """Each row comes with its style. To fit the width, the `expendable` columns are left out, in that order."""
+    styled = [([plain(cell) for cell in cells], style) for cells, style in [(headers, "bold"), *rows]]
+    widths = {index: max(len(cells[index]) for cells, _ in styled) for index in range(len(headers))}
+    for header in expendable:
+        if width is not None and sum(widths.values()) + len(_GAP) * (len(widths) - 1) > width:
+            del widths[headers.index(header)]
+    return [
+        Line(_GAP.join(cells[index].ljust(size) for index, size in widths.items()).rstrip(), style)
+        for cells, style in styled
+    ]
+
+
+def clock_text(unix_time: float, *, date: bool = True) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S" if date else "%H:%M:%S", time.localtime(unix_time))
+
+
+def headline(report: Report, *, running: bool) -> Line:
     state = Report.State.Name(report.state).lower()
     if not running and not report.HasField("exit_status"):
         state = f"last seen {state}"
+    left = count_text(report.max_restarts - report.restarts, "restart")
     parts = [
         f"job {report.job}: {state}",
         f"attempt {report.attempt}",
-        f"{count_text(report.max_restarts - report.restarts, 'restart')} left",
+        "restarts are its launcher's" if report.escorted else f"{left} left",
         f"started {clock_text(report.started_at)}",
     ]
     if report.error_handling:
         parts.append(f"NCCL error handling: {report.error_handling}")
-    return plain(", ".join(parts))
+    return Line(", ".join(parts), "bold")

@@ -46,7 +46,7 @@ def doctor(timeout_s: float, in_json: bool) -> NoReturn:
         table = [
             ([each.subject, each.outcome.value, each.text], _STYLES.get(each.outcome.value, "")) for each in checks
         ]
-        display.print_table(("check", "result", "detail"), table)
+        display.show(display.table(("check", "result", "detail"), table))
         click.echo(f"This node is {'fit' if fit else 'NOT fit'} to train.")
     sys.stdout.flush()
     os._exit(0 if fit else UNFIT_STATUS)  # A thread that is stuck in the driver must not hold up the exit.

@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from nccl_supervisor.proto.text import collective_text, incident_text, plain, site_text, tensors_text
-from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
-from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.cli import display, trust
+from nccl_supervisor.proto.text import count_text, duration_text, kind_text, ranges_text
+from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
+from nccl_supervisor.supervisor.cli import completion, display, incident_view, status_view, trust
 from nccl_supervisor.supervisor.cli.as_json import as_json, dumps
 from nccl_supervisor.supervisor.cli.client import HOW_TO_START, Client
+from nccl_supervisor.supervisor.cli.display import Line
 
-_SHOWN_RANKS = 2
-_SHOWN_FRAMES = 12
-_SHOWN_COLLECTIVES = 3
+_ALL_UP_TO = 3
+_MAX_LISTED = 12
+_MAX_REPEATS = 5
 
 
 @click.command(params=[*trust.CLIENT_FLAGS])
-@click.argument("job", default="")
+@click.argument("job", default="", shell_complete=completion.known_jobs)
+@click.option("--show", "number", type=click.IntRange(1), metavar="N", help="Show only incident N, counted from 1.")
+@click.option("--all", "every", is_flag=True, help="Show every incident with its evidence, however many there are.")
+@click.option("--full", is_flag=True, help="Show every thread, frame, traceback and collective of the evidence.")
 @click.option("--json", "in_json", is_flag=True, help='Print {"jobs": [REPORT, ...]}, with all the evidence.')
-def incidents(job: str, in_json: bool, **flags: Any) -> None:
-    """List what went wrong in a job, also after it has ended.
+def incidents(job: str, number: int | None, every: bool, full: bool, in_json: bool, **flags: Any) -> None:
+    """Show what went wrong in a job, with the evidence.
 
-    With no name: the jobs that are running, or else the last one.
+    With no name: the jobs that are running, or else the last one. Of more than three incidents, it shows a list and
+    the last one.
 
     \b
     Example:
-      supervisor incidents llama-ft
+      supervisor incidents llama-ft --show 2
     """
+    if number and (every or in_json):
+        raise click.UsageError(f"--show picks one incident, and {'--all' if every else '--json'} prints all. Drop one.")
     client = Client(flags)
     reports = client.running(job)
     running = bool(reports)
@@ -39,35 +47,52 @@ def incidents(job: str, in_json: bool, **flags: Any) -> None:
         raise client.unknown_job(job)
     if in_json:
         click.echo(dumps({"jobs": [as_json(report) for report in reports]}))
-        return
-    if not reports:
+    elif not reports:
         click.echo(f"No job has run {client.where}. {HOW_TO_START}")
-    for index, report in enumerate(reports):
-        click.echo("\n" * bool(index) + display.headline(report, running=running))
-        if not report.incidents:
-            click.echo("No incidents.")
-        for incident in report.incidents:
-            _print_incident(incident)
+    elif number and number > (most := max(len(report.incidents) for report in reports)):
+        raise click.UsageError(f"--show={number}: the job has had {count_text(most, 'incident')}.")
+    else:
+        views = (lines(report, running=running, number=number, every=every, full=full) for report in reports)
+        display.show(display.paragraphs(views))
 
 
-def _print_incident(incident: Incident) -> None:
-    click.echo(f"\n{display.clock_text(incident.at)}  {incident_text(incident)}")
-    blamed = [seen for seen in incident.evidence.ranks if seen.rank in incident.ranks]
-    for seen in (blamed or incident.evidence.ranks[:1])[:_SHOWN_RANKS]:
-        for line in _evidence_lines(seen):
-            click.echo(f"  {plain(line)}")
+def lines(
+    report: Report, *, running: bool, number: int | None = None, every: bool = False, full: bool = False
+) -> list[Line]:
+    blocks = [[display.headline(report, running=running), Line(status_view.time_text(report))]]
+    numbered = list(enumerate(report.incidents, 1))
+    if number:
+        numbered = numbered[number - 1 : number]
+    elif len(numbered) > _ALL_UP_TO and not every:
+        blocks += [_repeats(numbered), _list(numbered)]
+        numbered = numbered[-1:]
+    return display.paragraphs([*blocks, *(incident_view.lines(*each, full=full) for each in numbered)])
 
 
-def _evidence_lines(seen: RankObservation) -> list[str]:
-    lines = []
-    error = seen.look.error if seen.look.HasField("error") else seen.look.handling
-    stacks = seen.dumped_stacks or seen.look.stacks
-    if error.traceback:
-        lines += [f"rank {seen.rank}'s traceback:", *(f"  {line}" for line in error.traceback.splitlines())]
-    elif stacks and stacks[0].frames and not (seen.HasField("exit") and seen.look.HasField("ending")):
-        lines.append(f"rank {seen.rank}'s main thread, innermost call last:")
-        lines += [f"  {site_text(frame)}" for frame in reversed(stacks[0].frames[:_SHOWN_FRAMES])]
-    if last := seen.look.collectives[-_SHOWN_COLLECTIVES:]:
-        shown = ", ".join(f"{collective_text(each)} {tensors_text(each)}".strip() for each in last)
-        lines.append(f"rank {seen.rank}'s last collectives: {shown}")
-    return lines
+def _repeats(numbered: Sequence[tuple[int, Incident]]) -> list[Line]:
+    """A rank that fails again and again points to its node."""
+    alike = defaultdict(list)
+    for number, incident in numbered:
+        alike[kind_text(incident), ranges_text(incident.ranks, most=2) or "-"].append((number, incident.lost_s))
+    commonest = sorted(alike.items(), key=lambda item: -len(item[1]))[:_MAX_REPEATS]
+    rows = [
+        [str(len(found)), *key, duration_text(sum(s for _, s in found)), ranges_text((n for n, _ in found), most=6)]
+        for key, found in commonest
+        if len(found) > 1
+    ]
+    return display.table(("times", "kind", "ranks", "lost", "incidents"), [(row, "") for row in rows]) if rows else []
+
+
+def _list(numbered: Sequence[tuple[int, Incident]]) -> list[Line]:
+    # The first is often the one that explains the rest.
+    listed = [numbered[0], *numbered[1:][-(_MAX_LISTED - 1) :]]
+    rows = [
+        ([str(number), display.clock_text(each.at), kind_text(each), duration_text(each.lost_s), each.summary], "")
+        for number, each in listed
+    ]
+    table = display.table(("#", "when", "kind", "lost", "summary"), rows)
+    if width := display.width():
+        table = [Line(f"{text[: width - 3]}..." if len(text) > width else text, style) for text, style in table]
+    if skipped := len(numbered) - len(listed):
+        table.insert(2, Line(f"... {skipped} more", "dim"))
+    return [*table, Line("The last one follows. --show N shows another, and --all every one.", "dim")]

@@ -13,19 +13,21 @@ from nccl_supervisor.agent.launch import LaunchError
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.supervisor.cli.agent import agent
 from nccl_supervisor.supervisor.cli.collectives import collectives
+from nccl_supervisor.supervisor.cli.completion import completion
 from nccl_supervisor.supervisor.cli.control import hold, restart, stop
 from nccl_supervisor.supervisor.cli.doctor import doctor
 from nccl_supervisor.supervisor.cli.export import export
 from nccl_supervisor.supervisor.cli.incidents import incidents
 from nccl_supervisor.supervisor.cli.run import run
 from nccl_supervisor.supervisor.cli.serve import serve
+from nccl_supervisor.supervisor.cli.stacks import stacks
 from nccl_supervisor.supervisor.cli.status import status
 
 USAGE_STATUS = 2
 
 
 @click.group(
-    commands=[run, agent, serve, status, incidents, collectives, restart, stop, hold, doctor, export],
+    commands=[run, agent, serve, status, incidents, stacks, collectives, restart, stop, hold, doctor, completion, export],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
@@ -35,7 +37,7 @@ def supervisor(context: click.Context) -> None:
     """Keep distributed PyTorch training running, and name the rank and line at fault when it breaks.
 
     \b
-    Use it in place of torchrun:
+    Example, in place of torchrun:
       supervisor run --nproc-per-node=8 --max-restarts=3 train.py
     """
     if context.invoked_subcommand is None:

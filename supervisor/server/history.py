@@ -69,6 +69,12 @@ class History:
             row = database.execute(query, (job,)).fetchone()
             return Report.FromString(row[0]) if row else None
 
+    def names(self) -> list[str]:
+        if not os.path.exists(self.path):
+            return []
+        with self._open("read") as database:
+            return [name for (name,) in database.execute("SELECT name FROM reports")] if self._version(database) else []
+
     @contextlib.contextmanager
     def _open(self, purpose: str) -> Iterator[sqlite3.Connection]:
         try:
