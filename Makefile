@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: demo test lint stubs check-deploy check-slurm
+.PHONY: demo test lint stubs docs check-deploy check-slurm
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,9 @@ check-deploy:
 
 check-slurm: .venv/.demo
 	scripts/check-slurm.sh
+
+docs: .venv/.demo
+	$(BIN)/python scripts/flag_reference.py
 
 .venv/.demo: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -48,7 +48,7 @@ def collectives(job: str, last: int | None, trace_file: Path | None, in_json: bo
     client = Client(flags)
     found = [_write_trace(client, job, trace_file, last)] if trace_file else client.inspections(job)
     if in_json:
-        click.echo(dumps({"jobs": [_document(inspection, last) for inspection in found]}))
+        click.echo(dumps({"jobs": [document(inspection, last) for inspection in found]}))
     elif not found:
         click.echo(client.no_job_text)
     elif not trace_file:
@@ -65,9 +65,7 @@ def _write_trace(client: Client, job: str, path: Path, last: int | None) -> Insp
     except OSError as error:
         raise click.ClickException(f"cannot write {path}: {error.strerror}. Give --trace another file.") from None
     count = count_text(sum(event["ph"] != "M" for event in timeline["traceEvents"]), "collective")
-    ranks = (
-        f"{sum(bool(seen.look.collectives) for seen in inspection.ranks)} of {count_text(len(report.ranks), 'rank')}"
-    )
+    ranks = count_text(sum(bool(seen.look.collectives) for seen in inspection.ranks), "rank")
     click.echo(plain(f"Wrote {count} of {ranks} to {path}. Open it in Perfetto."), err=True)
     for line in _caveats(inspection):
         click.echo(line.text, err=True)
@@ -90,7 +88,7 @@ def _recent(look: Look, last: int | None) -> Iterator[tuple[Collective, Group]]:
         yield collective, groups.get((collective.backend, collective.group), Group())
 
 
-def _document(inspection: Inspection, last: int | None) -> dict[str, Any]:
+def document(inspection: Inspection, last: int | None) -> dict[str, Any]:
     ranks = [
         {
             "rank": seen.rank,

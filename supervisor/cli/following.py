@@ -15,6 +15,7 @@ from nccl_supervisor.supervisor.cli.client import Client
 # this would use up what the diagnosis of a real fault needs. A rank whose groups stand still has nothing to read.
 CALM_INTERVAL_S = 10.0
 TROUBLED_INTERVAL_S = 2.0
+_MAX_ENDED = 3  # Beside jobs that still run. A daemon has ever more of them.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ class Follower:
         # A job that was launched again takes the place of its old self.
         names = {report.job for report in running.values()}
         missing = {key: self._ending(each) for key, each in self._reports.items() if each.job not in names}
+        ended = sorted((each.updated_at, key) for key, each in missing.items() if each.HasField("exit_status"))
+        for _, key in ended[:-_MAX_ENDED] if running else ():
+            del missing[key]
         self._reports = running | missing
         unanswered = [key for key, report in missing.items() if not report.HasField("exit_status")]
         return Poll(time.time(), list(self._reports.values()), unanswered, list(dict.fromkeys(self._problems)))

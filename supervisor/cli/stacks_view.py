@@ -31,7 +31,8 @@ class Alike:
 def threads_of(seen: RankObservation) -> Sequence[Stack]:
     """The main thread comes first. Empty if the rank gave no stack."""
     threads = seen.dumped_stacks or seen.look.stacks
-    return threads if any(thread.frames for thread in threads) else []
+    others = [thread for thread in threads[1:] if thread.frames]  # Torch's own threads run no Python.
+    return [threads[0], *others] if others or (threads and threads[0].frames) else []
 
 
 def grouped(observations: Iterable[RankObservation], suspects: Mapping[int, Suspicion], *, full: bool) -> list[Alike]:

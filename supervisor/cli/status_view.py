@@ -13,7 +13,8 @@ from nccl_supervisor.supervisor.cli.display import Line
 _MAX_ROWS = 16
 _MAX_WAITS = 3
 _MAX_DETAILS = 3
-_LEAST_TABLE = 4  # A header, the first suspect, and the rest.
+_MAX_WRAPPED = 3
+_LEAST_TABLE = 3  # A header, the first suspect, and the rest.
 _BETWEEN_ATTEMPTS = {
     Report.WAITING: "the next attempt has not started",
     Report.STARTING: "its workers are starting",
@@ -33,13 +34,15 @@ def fitted(report: Report, *, running: bool, width: int, height: int) -> list[Li
     kept: dict[int, list[Line]] = {}
     for index in sorted(range(len(notes)), key=lambda index: notes[index][0]):
         line = notes[index][1]
-        # The headline ends in what is least urgent.
-        parts = textwrap.wrap(plain(line.text), max(width, 20), subsequent_indent="    ") if index else [line.text]
         if room > 0:
-            kept[index] = [Line(part, line.style) for part in parts[: min(room, 3)]]
-            room -= len(kept[index])
+            most = min(room, _MAX_WRAPPED) if index else 1  # The headline ends in what is least urgent.
+            parts = textwrap.wrap(
+                plain(line.text), max(width, 20), subsequent_indent="    ", max_lines=most, placeholder=" ..."
+            )
+            kept[index] = [Line(part, line.style) for part in parts]
+            room -= len(parts)
     top = [line for index in sorted(kept) for line in kept[index]]
-    if height - len(top) > _LEAST_TABLE:
+    if height - len(top) > min(len(report.ranks), _LEAST_TABLE) + 1:
         top.append(Line())
     return [*top, *ranks_view.lines(report, most_rows=min(height - len(top) - 1, _MAX_ROWS), width=width)][:height]
 
@@ -56,6 +59,8 @@ def _notes(report: Report, *, running: bool) -> list[tuple[int, Line]]:
     """The lines above the table, each with its turn to get room on a small screen."""
     notes = [(0, display.headline(report, running=running)), (0, _condition(report, running=running))]
     notes += [(5 if index else 1, Line(wait, "yellow")) for index, wait in enumerate(report.waits[:_MAX_WAITS])]
+    if running and report.state == Report.RUNNING and report.waits:
+        notes.append((8, Line(f"  more: supervisor stacks {shlex.quote(report.job)}", "dim")))
     if report.held_s:
         notes.append((3, Line(f"on hold for {duration_text(report.held_s)} more", "yellow")))
     if report.incidents:

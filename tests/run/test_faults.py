@@ -133,7 +133,7 @@ def test_the_culprits_traceback_is_printed_once(sandbox, backend):
     assert job.stderr.count("[rank1]: ValueError: bad batch") == 1, job.log
     assert "--max-restarts is 0" in job.stderr
     shown = sandbox.command("incidents").stdout
-    assert re.search(r"rank 1's traceback:\n +Traceback(.|\n)*in raises\n", shown), shown
+    assert re.search(r"rank 1 raised ValueError at .*\n +Traceback(.|\n)*in raises\n", shown), shown
 
 
 def test_a_python_that_is_killed_under_a_wrapper(sandbox):

@@ -29,7 +29,7 @@ while not os.path.exists("finish"):
 
 
 def test_with_no_job_it_says_how_to_start_one(sandbox):
-    for command in ("status", "incidents", "collectives"):
+    for command in ("status", "incidents", "stacks", "collectives"):
         result = sandbox.command(command)
         assert (result.returncode, result.stderr) == (0, "")
         assert re.match("No job .* Start one with: supervisor run", result.stdout)
