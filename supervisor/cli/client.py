@@ -121,6 +121,17 @@ class Client:
         return self._call(method, requests, strict=bool(self._given)) if requests else []
 
     def _call(self, method: str, requests: list[tuple[Endpoint, Any]], *, strict: bool) -> list[tuple[Endpoint, Any]]:
+        from concurrent.futures import ThreadPoolExecutor
+
+        # Not on this thread: a KeyboardInterrupt in the midst of gRPC's code leaves a channel that never closes.
+        caller = ThreadPoolExecutor(1)
+        responses = caller.submit(self._call_all, method, requests, strict=strict)
+        caller.shutdown(wait=False)
+        return responses.result()
+
+    def _call_all(
+        self, method: str, requests: list[tuple[Endpoint, Any]], *, strict: bool
+    ) -> list[tuple[Endpoint, Any]]:
         import grpc  # A tenth of a second, which `--help` need not spend.
 
         from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorStub

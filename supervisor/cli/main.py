@@ -58,7 +58,7 @@ def main() -> NoReturn:
     except LaunchError as error:
         _fail(str(error), USAGE_STATUS)
     except (click.Abort, KeyboardInterrupt):
-        sys.exit(128 + signal.SIGINT)
+        os._exit(128 + signal.SIGINT)  # Python would first wait for a call that is under way.
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)  # Python would try to flush the pipe once more, and complain.
 

@@ -1,8 +1,12 @@
 """How `status --watch` follows jobs, with a client whose answers are scripted."""
 
+import threading
+
 import click
 import pytest
 
+from nccl_supervisor.proto.transport import Endpoint
+from nccl_supervisor.supervisor.cli.client import Client
 from nccl_supervisor.supervisor.cli.following import CALM_INTERVAL_S, TROUBLED_INTERVAL_S, Follower
 from support.made_up import stuck, training
 
@@ -32,6 +36,20 @@ def test_it_outlasts_a_supervisor_and_finds_the_end():
     ]
     client.endings["1"] = training(state="FAILED", exit_status=1)
     assert follower.poll().is_last
+
+
+def test_grpc_runs_where_ctrl_c_cannot_interrupt_it(monkeypatch):
+    threads = []
+
+    def channel(*_):
+        threads.append(threading.current_thread())
+        raise click.ClickException("far enough")
+
+    monkeypatch.setenv("NCCL_SUPERVISOR_TOKEN", "secret")
+    monkeypatch.setattr(Endpoint, "channel", channel)
+    with pytest.raises(click.ClickException, match="far enough"):
+        Client({"supervisor": "127.0.0.1:1", "token_file": None, "tls_ca": None}).running("")
+    assert threads != [threading.main_thread()]
 
 
 def test_a_wrong_address_fails_at_once():
