@@ -18,7 +18,7 @@ from nccl_supervisor.supervisor.server import history
 
 HOW_TO_START = "Start one with: supervisor run --nproc-per-node=gpu train.py"
 
-_TIMEOUT_S = 5.0
+_TIMEOUT_S = 10.0  # The look alone may take 2.5 s, and a large job's supervisor is busiest when all wait.
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,12 @@ USAGE_STATUS = 2
 
 
 @click.group(
-    commands=[run, agent, serve, status, incidents, stacks, collectives, restart, stop, hold, doctor, completion, export],
+    commands=[
+        *(run, agent, serve),
+        *(status, incidents, stacks, collectives),
+        *(restart, stop, hold),
+        *(doctor, export, completion),
+    ],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
