@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: demo test lint stubs docs check-deploy check-slurm
+.PHONY: bench demo test lint stubs docs check-deploy check-slurm
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,14 @@ lint: .venv/.test
 
 stubs:
 	scripts/stubs.sh
+
+# About 45 minutes on two cores. docs/benchmarks.md has the commands for a GPU.
+bench: .venv/.test
+	$(BIN)/python benchmarks/downtime.py --chart docs/downtime.svg
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/scale.py
 
 # These two start real servers, so they are no part of `test`.
 check-deploy:

@@ -1,66 +1,102 @@
-"""Downtime after a killed worker, beside torchrun: from the kill to the first step of the next attempt.
+"""Downtime beside torchrun, and ft_launcher if it is on PATH: from a fault to the first step after the restart.
 
-python benchmarks/downtime.py [--backend nccl] [--ranks 4] [--repeat 5]
+    python benchmarks/downtime.py [--backend nccl --ranks 3] [--repeat 5] [--chart FILE] [FAULT ...]
+
+The launchers take turns, so that all meet the same machine. The fault comes once our standbys have had time to load.
 """
 
 import argparse
-import os
+import json
 import statistics
-import subprocess
-import sys
 import tempfile
+import time
+from collections import defaultdict
 from pathlib import Path
 
-LAUNCHERS = {"supervisor": ["-m", "nccl_supervisor", "run"], "torchrun": ["-m", "torch.distributed.run"]}
+import chart
+import launchers
+from launchers import HERE, OURS, spread
 
-WORKER = """
-import os, signal, sys, time
-rank = int(os.environ["RANK"])
-os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_HOSTID=f"bench{rank}")
-import torch, torch.distributed as dist
+FAULTS = ["kill", "hang", "trainer", "mismatch", "deadlock"]
+HANG_TIMEOUT_S = 4.0
 
-device = "cuda" if sys.argv[1] == "nccl" else "cpu"
-dist.init_process_group(sys.argv[1])
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).to(device))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-restarted = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
-for step in range(30):
-    loss = model(torch.ones(8, 64, device=device)).square().mean()
-    loss.backward()
-    optimizer.step()
-    loss.item()
-    if rank == 1 and step == (0 if restarted else 20):
-        print("at", time.monotonic(), flush=True)
-        if not restarted:
-            os.kill(os.getpid(), signal.SIGKILL)
-    time.sleep(0.02)
-dist.destroy_process_group()
-"""
+Run = dict[str, float]
 
 
-def downtime_s(launcher: list[str], backend: str, ranks: int, folder: Path) -> float:
-    flags = ["--standalone", f"--nproc-per-node={ranks}", "--max-restarts=1", str(folder / "worker.py"), backend]
-    # Without this setting torchrun's restarted workers read the last attempt's store, and fail.
-    env = {**os.environ, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "NCCL_SUPERVISOR_STATE_DIR": str(folder)}
-    result = subprocess.run([sys.executable, *launcher, *flags], env=env, capture_output=True, text=True, check=True)
-    killed_at, back_at = (float(line[3:]) for line in result.stdout.splitlines() if line.startswith("at "))
-    return back_at - killed_at
+def peers_for(fault: str, backend: str) -> list[str]:
+    if fault in ("mismatch", "deadlock"):
+        return []  # With default timeouts they would take ten minutes or more.
+    if fault == "trainer" or backend == "nccl":  # ft_launcher is set up for the plain job on Gloo.
+        return ["torchrun"]
+    return launchers.installed()[1:]
+
+
+def measure(launcher: str, fault: str, backend: str, ranks: int, folder: Path) -> Run:
+    timeout_s = HANG_TIMEOUT_S if fault == "hang" else None
+    words: list[object] = [*launchers.command(launcher, ranks, hang_timeout_s=timeout_s)]
+    if fault == "trainer":
+        words += [*["--preload=transformers"] * (launcher == OURS), HERE / "jobs/trainer.py", backend]
+    else:
+        words += [HERE / "jobs/ddp.py", backend, fault, *[timeout_s] * bool(timeout_s and launcher == "torchrun")]
+
+    def at(event: str) -> float:
+        launchers.wait_for((folder / event).exists, job, folder)
+        return float((folder / event).read_text())
+
+    launched_at = time.monotonic()
+    with launchers.running(words, folder, HF_HUB_OFFLINE="1") as job:
+        launch_s = at("first step") - launched_at
+        time.sleep(1.5 * launch_s + 2 if launcher == OURS else 2)
+        (folder / "go").touch()
+        began_at = at("fault") + (timeout_s or 0)
+        run = {"launch": launch_s, "downtime": at("first step again") - began_at}
+        run["until a new worker"] = at("first line again") - began_at
+        run["imports"] = at("imported again") - at("first line again")
+        run["set-up and first step"] = at("first step again") - at("imported again")
+        if launcher == OURS:
+            launchers.wait_for(lambda: _phases(folder)["first_collective_s"], job, folder)
+            run |= _phases(folder)
+    return run
+
+
+def _phases(folder: Path) -> Run:
+    incidents = json.loads((folder / "report.json").read_text())["incidents"]
+    [acted_on] = [incident for incident in incidents if incident["action"] != "none"]
+    return dict(acted_on["phases"])
+
+
+def show(fault: str, runs: dict[str, list[Run]]) -> None:
+    ours = statistics.median(run["downtime"] for run in runs[OURS])
+    print(f"{fault}{', less the timeout' * (fault == 'hang')}")
+    for launcher, own in runs.items():
+        times = [run["downtime"] for run in own]
+        ratio = f"  {statistics.median(times) / ours:.1f} times ours" * (launcher != OURS)
+        print(f"  {launcher:12}{spread(times)}{ratio}; launch to first step {spread([r['launch'] for r in own])}")
+    phases = (name for name in runs[OURS][0] if name.endswith("_s"))
+    medians = (f"{name[:-2]} {statistics.median(run[name] for run in runs[OURS]):.2f}" for name in phases)
+    print(f"  our phases, in s: {', '.join(medians)}", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("faults", nargs="*", metavar="FAULT", help=f"any of {', '.join(FAULTS)}")
     parser.add_argument("--backend", default="gloo", choices=["gloo", "nccl"])
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="write an SVG chart of the faults that have peers")
     options = parser.parse_args()
-    times: dict[str, list[float]] = {name: [] for name in LAUNCHERS}
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "worker.py").write_text(WORKER)
-        for _ in range(options.repeat):  # Interleaved, so that both meet the same machine.
-            for name, launcher in LAUNCHERS.items():
-                times[name].append(downtime_s(launcher, options.backend, options.ranks, Path(scratch)))
-    for name, seconds in times.items():
-        print(f"{name:10}  median {statistics.median(seconds):5.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})")
+    if unknown := set(options.faults) - set(FAULTS):
+        parser.error(f"unknown faults: {', '.join(unknown)}")
+    results: dict[str, dict[str, list[Run]]] = {}
+    for fault in options.faults or FAULTS:
+        runs = results[fault] = defaultdict(list)
+        for _ in range(options.repeat):
+            for launcher in (OURS, *peers_for(fault, options.backend)):
+                with tempfile.TemporaryDirectory() as folder:
+                    runs[launcher].append(measure(launcher, fault, options.backend, options.ranks, Path(folder)))
+        show(fault, runs)
+    if options.chart:
+        options.chart.write_text(chart.svg({fault: runs for fault, runs in results.items() if len(runs) > 1}))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,55 @@
+"""steps.py BACKEND gpt|tiny: trains for ever. Rank 0 writes the time of each step's end to the file `steps`."""
+
+from stamps import RANK  # noqa: I001
+
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+backend, load = sys.argv[1:3]
+device = "cuda" if backend == "nccl" else "cpu"
+dist.init_process_group(backend)
+width, layers, context, batch = (512, 6, 256, 16) if device == "cuda" else (64, 2, 32, 16)
+block = nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True, norm_first=True)
+blocks = nn.TransformerEncoder(block, layers, enable_nested_tensor=False)
+embedding, head = nn.Embedding(256, width), nn.Linear(width, 256)
+mask = nn.Transformer.generate_square_subsequent_mask(context, device=device)
+tokens = torch.randint(256, (batch, context + 1), device=device)
+one = torch.ones(1, device=device)
+
+
+class Gpt(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.blocks, self.head = embedding, blocks, head
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return self.head(self.blocks(self.embedding(inputs), mask=mask, is_causal=True))
+
+
+model = nn.parallel.DistributedDataParallel(Gpt().to(device))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+
+def gpt() -> None:
+    with torch.autocast("cuda", torch.bfloat16, enabled=device == "cuda"):
+        loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    loss.item()
+
+
+def tiny() -> None:
+    for _ in range(100):
+        dist.all_reduce(one, dist.ReduceOp.MAX)
+    one.item()
+
+
+with open("steps" if RANK == 0 else "/dev/null", "w", buffering=1) as steps:
+    while True:
+        gpt() if load == "gpt" else tiny()
+        steps.write(f"{time.monotonic()}\n")

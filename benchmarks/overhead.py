@@ -1,0 +1,89 @@
+"""Step time while healthy, beside torchrun, with a 95% confidence interval.
+
+    python benchmarks/overhead.py [--backend nccl --ranks 1] [--load tiny] [--launches 8] [--turns 20]
+
+A machine's speed drifts by more than the effect. So the jobs are alive together and take turns of half a second,
+while every process of the others is stopped. One launch can be luckier than another, so the interval is over launches.
+"""
+
+import argparse
+import contextlib
+import itertools
+import math
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import launchers
+from launchers import HERE, OURS
+
+TURN_S = 0.5
+WARM_UP_STEPS = 20
+# Student's t for 95%, by degrees of freedom.
+T = {1: 12.71, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 15: 2.13, 30: 2.04}
+
+
+def step_times_s(variants: dict[str, tuple[str, dict[str, str]]], options: argparse.Namespace) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        jobs, folders = {}, {name: Path(scratch, name) for name in variants}
+        for name in random.sample(list(variants), len(variants)):
+            launcher, variables = variants[name]
+            words = [*launchers.command(launcher, options.ranks, restarts=0), HERE / "jobs/steps.py"]
+            started = launchers.running([*words, options.backend, options.load], folders[name], **variables)
+            jobs[name] = stack.enter_context(started)
+        trees = {}
+        for name, job in jobs.items():
+            launchers.wait_for(lambda name=name: len(_step_ends(folders[name])) > WARM_UP_STEPS, job, folders[name])
+            trees[name] = launchers.tree(job)
+        for process in itertools.chain(*trees.values()):
+            process.suspend()
+        turns: dict[str, list[tuple[float, float]]] = {name: [] for name in variants}
+        for _ in range(options.turns):
+            for name in random.sample(list(variants), len(variants)):
+                for process in trees[name]:
+                    process.resume()
+                began_at = time.monotonic()
+                time.sleep(TURN_S)
+                turns[name].append((began_at, time.monotonic()))
+                for process in trees[name]:
+                    process.suspend()
+        return {name: _mean_step_s(_step_ends(folders[name]), turns[name]) for name in variants}
+
+
+def _step_ends(folder: Path) -> list[float]:
+    path = folder / "steps"
+    return list(map(float, path.read_text().split("\n")[:-1])) if path.exists() else []
+
+
+def _mean_step_s(ends: list[float], turns: list[tuple[float, float]]) -> float:
+    """Of the steps that lie wholly within a turn. A mean, since a median would hide a cost that comes now and then."""
+    inside = ([end for end in ends if began_at < end < ended_at] for began_at, ended_at in turns)
+    return statistics.fmean(later - earlier for turn in inside for earlier, later in itertools.pairwise(turn))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--backend", default="gloo", choices=["gloo", "nccl"])
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--load", default="gpt", choices=["gpt", "tiny"], help="a tiny step is 100 all-reduces")
+    parser.add_argument("--launches", type=int, default=8)
+    parser.add_argument("--turns", type=int, default=20)
+    options = parser.parse_args()
+    if options.launches < 2:
+        parser.error("an interval needs two launches or more")
+    variants = {"torchrun": ("torchrun", {}), OURS: (OURS, {})}
+    if options.backend == "nccl":
+        variants[f"{OURS} without timing"] = (OURS, {"TORCH_NCCL_ENABLE_TIMING": "0"})
+    launches = [step_times_s(variants, options) for _ in range(options.launches)]
+    t = T[max(freedom for freedom in T if freedom < len(launches))]
+    for name in variants:
+        costs = [100 * (times[name] / times["torchrun"] - 1) for times in launches]
+        cost = f"  {statistics.fmean(costs):+.2f}% ± {t * statistics.stdev(costs) / math.sqrt(len(costs)):.2f}%"
+        step_ms = 1000 * statistics.fmean(times[name] for times in launches)
+        print(f"{name:26}{step_ms:8.3f} ms a step{cost * (name != 'torchrun')}")
+
+
+if __name__ == "__main__":
+    main()
