@@ -28,6 +28,7 @@ def second_place():
 dist.init_process_group("gloo")
 dist.all_reduce(torch.ones(1))
 if dist.get_rank() == 1:
+    print("ready")
     first_place()
     second_place()
 dist.all_reduce(torch.ones(1))
@@ -145,7 +146,7 @@ def test_stacks_and_a_trace_while_a_rank_holds_the_gil(sandbox):
         ]
         return found == [([1], True, "holds the GIL", function), ([0], False, "", "<module>")]
 
-    job.wait_for(lambda: "waiting" in [r["state"] for j in sandbox.json("status") for r in j["ranks"]], "the wait")
+    job.wait_for_output("ready")
     job.wait_for(lambda: suspect_is_in("first_place"), "the dump")
     (sandbox.folder / "gate").write_text("x")
     job.wait_for(lambda: suspect_is_in("second_place"), "a fresh dump")
