@@ -115,7 +115,7 @@ class Attachment:
     def _take_heartbeat(self, heartbeat: Heartbeat, now: float) -> bool:
         before, self.heartbeat = self.heartbeat, heartbeat
         if (heartbeat.progress, heartbeat.phase) != (before.progress, before.phase):
-            self.moved_at = now
+            self.moved_at = max(self.moved_at, now - (heartbeat.still_s if heartbeat.phase == before.phase else 0))
         if heartbeat.collectives:
             self._counts.append((now, heartbeat.collectives))
             while now - self._counts[0][0] > _RATE_WINDOW_S:

@@ -110,7 +110,7 @@ class Rank:
     async def dump_stacks(self) -> None:
         """Have faulthandler write the stacks of a worker that cannot answer.
 
-        It reads frames without a lock, so this is for evidence only. The signal is aimed at our own thread,
+        It reads frames without a lock, so this is for deep looks only. The signal is aimed at our own thread,
         where it cuts short no system call of the script's.
         """
         worker = self.worker

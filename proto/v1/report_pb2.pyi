@@ -80,6 +80,7 @@ class Report(google.protobuf.message.Message):
     LOST_S_FIELD_NUMBER: builtins.int
     LONGEST_WAIT_S_FIELD_NUMBER: builtins.int
     ESCORTED_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Of this format: 1."""
     job: builtins.str
@@ -110,6 +111,8 @@ class Report(google.protobuf.message.Message):
     """The age of the longest wait that a timeout is running for, or would be but for a pause."""
     escorted: builtins.bool
     """Another launcher starts the workers, and owns their restarts."""
+    ending: builtins.str
+    """How the job ended, to follow its name in a sentence. Empty until it has."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]: ...
     @property
@@ -150,9 +153,10 @@ class Report(google.protobuf.message.Message):
         lost_s: builtins.float = ...,
         longest_wait_s: builtins.float = ...,
         escorted: builtins.bool = ...,
+        ending: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "training_s", b"training_s", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "training_s", b"training_s", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___Report = Report

@@ -533,9 +533,9 @@ class LookRequest(google.protobuf.message.Message):
     LOCATE_FIELD_NUMBER: builtins.int
     id: builtins.int
     deep: builtins.bool
-    """With every thread's stack and more collectives."""
+    """With every thread's stack and more collectives. Silent ranks dump their stacks."""
     evidence: builtins.bool
-    """A verdict is near, so the ration on reading the recorder does not apply and silent ranks dump their stacks."""
+    """A verdict is near, so the ration on reading the recorder does not apply."""
     locate: builtins.bool
     """Also find the lines that issued NCCL collectives. That is a second read, which a crash need not wait for."""
     def __init__(
@@ -645,17 +645,21 @@ class GetStatusRequest(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     OR_PAST_FIELD_NUMBER: builtins.int
+    WITHOUT_LOOK_FIELD_NUMBER: builtins.int
     job: builtins.str
     """A job's name or id; empty for all that have not ended."""
     or_past: builtins.bool
     """If there is none, answer with the last such job that has ended."""
+    without_look: builtins.bool
+    """Answer from the heartbeats and the last look, which costs the workers nothing."""
     def __init__(
         self,
         *,
         job: builtins.str = ...,
         or_past: builtins.bool = ...,
+        without_look: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "or_past", b"or_past"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "or_past", b"or_past", "without_look", b"without_look"]) -> None: ...
 
 global___GetStatusRequest = GetStatusRequest
 

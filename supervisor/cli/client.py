@@ -41,9 +41,9 @@ class Client:
         self.warn: Callable[[str], None] = lambda text: click.echo(f"supervisor: {plain(text)}", err=True)
         self._homes: dict[str, Endpoint] = {}  # By job id.
 
-    def running(self, job: str) -> list[Report]:
+    def running(self, job: str, *, look: bool = True) -> list[Report]:
         reports = {}
-        for endpoint, response in self._ask("GetStatus", pb.GetStatusRequest, job):
+        for endpoint, response in self._ask("GetStatus", pb.GetStatusRequest, job, without_look=not look):
             for report in response.jobs:
                 reports[report.id] = report
                 self._homes.setdefault(report.id, endpoint)

@@ -12,10 +12,11 @@ import click
 from nccl_supervisor.proto.text import count_text, plain, ranges_text, tensors_text
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Group, Look
 from nccl_supervisor.proto.v1.supervisor_pb2 import Inspection
-from nccl_supervisor.supervisor.cli import completion, display, trace, trust
+from nccl_supervisor.supervisor.cli import completion, trust
 from nccl_supervisor.supervisor.cli.as_json import as_json, dumps
 from nccl_supervisor.supervisor.cli.client import Client
-from nccl_supervisor.supervisor.cli.display import Line
+from nccl_supervisor.supervisor.terminal import display, trace
+from nccl_supervisor.supervisor.terminal.display import Line
 
 _GROUP_HEADERS = ("group", "description", "backend", "members", "creation", "created", "timeout")
 _HEADERS = ("rank", "group", "seq", "operation", "inputs", "outputs", "state", "duration")

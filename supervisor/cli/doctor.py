@@ -9,9 +9,9 @@ from typing import NoReturn
 import click
 
 from nccl_supervisor.agent.launch import UNFIT_STATUS
-from nccl_supervisor.supervisor.cli import display
 from nccl_supervisor.supervisor.cli.as_json import dumps
 from nccl_supervisor.supervisor.cli.values import Duration
+from nccl_supervisor.supervisor.terminal import display
 
 _STYLES = {"FAILED": "red", "warning": "yellow", "skipped": "dim"}
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import click
 
-from nccl_supervisor.proto.v1.report_pb2 import RankStatus, Report
+from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.supervisor.cli.client import Client
 
-# A look at a rank that trains holds its GIL for 0.1 s, out of a ration of 1% of the time. Polls any faster than
-# this would use up what the diagnosis of a real fault needs. A rank whose groups stand still has nothing to read.
-CALM_INTERVAL_S = 10.0
-TROUBLED_INTERVAL_S = 2.0
+# A look at a rank that trains holds its GIL for 0.1 s, out of a ration of 1% of the time. More of them would use
+# up what the diagnosis of a real fault needs. Ranks that wait are looked at anyway.
+LOOK_EVERY_S = 30.0
+_RANKS_PER_S = 4000
 _MAX_ENDED = 3  # Beside jobs that still run. A daemon has ever more of them.
 
 
@@ -38,13 +38,16 @@ class Follower:
         self._reports: dict[str, Report] = {}  # By id.
         self._problems: list[str] = []
         self._has_polled = False
+        self._look_due_at = 0.0
         client.warn = self._problems.append
 
     def poll(self) -> Poll:
         """Only the first raises: a wrong name, address or token is not worth waiting on."""
         self._problems.clear()
+        if look := time.monotonic() >= self._look_due_at:
+            self._look_due_at = time.monotonic() + LOOK_EVERY_S
         try:
-            running = {report.id: report for report in self.client.running(self._job)}
+            running = {report.id: report for report in self.client.running(self._job, look=look)}
         except click.ClickException as error:
             if not self._has_polled:
                 raise
@@ -66,16 +69,10 @@ class Follower:
         return Poll(time.time(), list(self._reports.values()), unanswered, list(dict.fromkeys(self._problems)))
 
     def pause_s(self, poll: Poll) -> float:
-        calm = any(_trains(report) for report in poll.reports if report.id not in poll.unanswered)
-        return self._interval_s or (CALM_INTERVAL_S if calm else TROUBLED_INTERVAL_S)
+        return self._interval_s or max(1.0, sum(len(report.ranks) for report in poll.reports) / _RANKS_PER_S)
 
     def _ending(self, last_seen: Report) -> Report:
         if not last_seen.HasField("exit_status"):
             with contextlib.suppress(click.ClickException):
                 return self.client.ending(last_seen.id) or last_seen
         return last_seen
-
-
-def _trains(report: Report) -> bool:
-    moves = any(rank.collectives_per_s for rank in report.ranks)
-    return report.state == Report.RUNNING and moves and all(rank.state != RankStatus.WAITING for rank in report.ranks)

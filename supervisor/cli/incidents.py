@@ -10,10 +10,11 @@ import click
 
 from nccl_supervisor.proto.text import count_text, duration_text, kind_text, ranges_text
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
-from nccl_supervisor.supervisor.cli import completion, display, incident_view, status_view, trust
+from nccl_supervisor.supervisor.cli import completion, trust
 from nccl_supervisor.supervisor.cli.as_json import as_json, dumps
 from nccl_supervisor.supervisor.cli.client import HOW_TO_START, Client
-from nccl_supervisor.supervisor.cli.display import Line
+from nccl_supervisor.supervisor.terminal import display, incident_view, status_view
+from nccl_supervisor.supervisor.terminal.display import Line
 
 _ALL_UP_TO = 3
 _MAX_LISTED = 12

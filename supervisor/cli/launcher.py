@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Collection
 from typing import NoReturn
 
@@ -27,6 +28,8 @@ _SAVE_S = 10.0
 _READER_S = 3.0
 _LAST_MESSAGES_S = 5.0
 _BRIEFLY_S = 0.5
+# A thread writes the report during a restart. By default it would keep the loop waiting 5 ms at every system call.
+_SWITCH_S = 0.0005
 
 
 class Launcher:
@@ -55,6 +58,7 @@ class Launcher:
         self._folder.__exit__(None, None, None)
 
     def run(self, agent: Agent, stop_signals: Collection[signal.Signals], opening: list[str]) -> int:
+        sys.setswitchinterval(_SWITCH_S)
         loop = asyncio.new_event_loop()
         for number in _WARNINGS:
             loop.add_signal_handler(number, agent.pass_on, number)

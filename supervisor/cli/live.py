@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 import click
 
 from nccl_supervisor.proto.text import count_text, plain
-from nccl_supervisor.supervisor.cli import display, status_view
 from nccl_supervisor.supervisor.cli.as_json import as_json
-from nccl_supervisor.supervisor.cli.display import Line
 from nccl_supervisor.supervisor.cli.following import Follower, Poll
+from nccl_supervisor.supervisor.terminal import display, status_view
+from nccl_supervisor.supervisor.terminal.display import Line
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -11,10 +11,11 @@ from nccl_supervisor.proto.text import count_text, ranks_text
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import RankStatus, Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Inspection
-from nccl_supervisor.supervisor.cli import completion, display, ranks_view, stacks_view, trust
+from nccl_supervisor.supervisor.cli import completion, trust
 from nccl_supervisor.supervisor.cli.as_json import as_json, dumps
 from nccl_supervisor.supervisor.cli.client import Client
-from nccl_supervisor.supervisor.cli.display import Line
+from nccl_supervisor.supervisor.terminal import display, ranks_view, stacks_view
+from nccl_supervisor.supervisor.terminal.display import Line
 
 _WHY_UNSEEN = {
     "stopped": "stopped by a signal or a tracer. SIGCONT lets a process go on",

@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
-from nccl_supervisor.supervisor.cli import completion, display, live, status_view, trust
+from nccl_supervisor.supervisor.cli import completion, live, trust
 from nccl_supervisor.supervisor.cli.as_json import as_json, dumps
 from nccl_supervisor.supervisor.cli.client import Client
-from nccl_supervisor.supervisor.cli.display import Line
-from nccl_supervisor.supervisor.cli.following import CALM_INTERVAL_S, TROUBLED_INTERVAL_S, Follower
+from nccl_supervisor.supervisor.cli.following import Follower
 from nccl_supervisor.supervisor.cli.values import Duration
+from nccl_supervisor.supervisor.terminal import display, status_view
+from nccl_supervisor.supervisor.terminal.display import Line
 
 
 @click.command(params=[*trust.CLIENT_FLAGS])
@@ -22,8 +23,7 @@ from nccl_supervisor.supervisor.cli.values import Duration
     "--interval",
     "interval_s",
     type=Duration(),
-    help="Time between updates of --watch.  "
-    f"[default: {CALM_INTERVAL_S:g}s while all ranks train, else {TROUBLED_INTERVAL_S:g}s]",
+    help="Time between updates of --watch.  [default: 1s, or more above 4,000 ranks]",
 )
 @click.option("--json", "in_json", is_flag=True, help='Print {"jobs": [REPORT, ...]}. With --watch, one a line.')
 def status(job: str, watch: bool, interval_s: float | None, in_json: bool, **flags: Any) -> None:

@@ -72,7 +72,10 @@ class Job(abc.ABC):
         if past:
             self._journal.inherit(past)
         if past and past.state in ENDED:
-            self.state, self._plan = past.state, pb.Plan(state=past.state, exit_status=past.exit_status)
+            self.state, self._plan = (
+                past.state,
+                pb.Plan(state=past.state, exit_status=past.exit_status, text=past.ending),
+            )
 
     def handle(self, event: Event, now: float) -> list[Action]:
         before = self._milestones()
@@ -128,6 +131,7 @@ class Job(abc.ABC):
             waits=[self._waiting_text()] if self.state == Report.WAITING else map(countdown_text, countdowns[:8]),
             longest_wait_s=max((countdown.waited_s for countdown in countdowns), default=0.0),
             held_s=max(self._held_until - now, 0.0),
+            ending=self._plan.text if self.state in ENDED else "",
             escorted=self.spec.escorted,
         )
         self._timeline.add_to(report, self._journal.incidents, now)

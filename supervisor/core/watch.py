@@ -32,6 +32,7 @@ LOG_WAITS_AFTER_S = 10.0
 _ROUND_S = 1.5  # Longer than an agent takes to give up on its workers.
 _ROUND_PER_NODE_S = 0.002
 _SOONEST_LOOK_S = 0.1
+_MARGIN_S = 0.02
 # After a failure, a node that is quiet may hold the cause. It gets this long to reconnect, or for its stream to break.
 _RECONNECT_S = 2.0
 _KEEPALIVE_S = 6.0
@@ -191,7 +192,7 @@ class Watch:
         # The round that should find a timeout run out comes when it does, not at the next full second.
         soonest_s = min((countdown.left_s for countdown in countdowns), default=math.inf)
         self._verdict_due_at = done.started_at + soonest_s if 0 < soonest_s < LOOK_EVERY_S else math.inf
-        self._next_look_at = done.started_at + max(min(LOOK_EVERY_S, soonest_s + _SOONEST_LOOK_S), _SOONEST_LOOK_S)
+        self._next_look_at = done.started_at + max(min(LOOK_EVERY_S, soonest_s + _MARGIN_S), _SOONEST_LOOK_S)
         if diagnosis.verdict is None:
             for countdown in countdowns:
                 if countdown.waited_s >= LOG_WAITS_AFTER_S and countdown.key not in self._logged:

@@ -63,6 +63,8 @@ def _incident_message(report: Report, incident: Incident) -> dict[str, object]:
 def _end_message(report: Report) -> dict[str, object]:
     state = Report.State.Name(report.state).lower()
     lines = [f"job {report.job}: exit status {report.exit_status}"]
+    if ": " in report.ending:  # It gives a reason.
+        lines.append(report.ending)
     if report.incidents:
         lines.append(f"{count_text(len(report.incidents), 'incident')}, {seconds_text(report.lost_s)} lost")
         lines.append(f"the last: {report.incidents[-1].summary}")

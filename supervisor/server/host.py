@@ -99,15 +99,11 @@ class JobHost:
             self.close()
             self._timer = self._loop.call_at(wake_at, self._tick)
 
-    async def report(self) -> Report:
-        await self._look(deep=False)
-        return self.report_without_look()
-
-    def report_without_look(self) -> Report:
+    def report(self) -> Report:
         return self._job.report(self._loop.time())
 
     async def inspect(self) -> Inspection:
-        await self._look(deep=True)
+        await self.look(deep=True)
         watch = self._job.watch
         ranks = inspection.chosen(watch.snapshot(self._loop.time())) if watch else []
         return Inspection(job=self.spec.name, id=self.spec.id, attempt=self._job.attempt or 0, ranks=ranks)
@@ -120,7 +116,7 @@ class JobHost:
         self._timer = None
         self.handle(Tick())
 
-    async def _look(self, *, deep: bool) -> None:
+    async def look(self, *, deep: bool) -> None:
         self._looked.clear()
         self.handle(LookWanted(deep))
         waiting = asyncio.create_task(self._looked.wait())

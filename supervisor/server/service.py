@@ -41,7 +41,10 @@ class Service(SupervisorServicer):
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
         await self._authenticate(context)
-        reports = list(await asyncio.gather(*(host.report() for host in self._jobs.named(request.job))))
+        hosts = self._jobs.named(request.job)
+        if not request.without_look:
+            await asyncio.gather(*(host.look(deep=False) for host in hosts))
+        reports = [host.report() for host in hosts]
         if request.or_past and not reports and (past := await self._jobs.past(request.job)):
             return pb.GetStatusResponse(jobs=[past], past=True)
         response = pb.GetStatusResponse(jobs=reports)

@@ -66,7 +66,7 @@ class Board:
             for host in self._jobs.named(""):
                 known = self._live.get(host.spec.id)
                 if not host.ended and (known is None or known.age_s >= fresh_s):
-                    self._live[host.spec.id] = Entry(host.report_without_look(), known)
+                    self._live[host.spec.id] = Entry(host.report(), known)
                     await asyncio.sleep(0)  # Agents go first.
             ids = [host.spec.id for host in self._jobs.named("")]
             self._live = {job_id: self._live[job_id] for job_id in ids if job_id in self._live}

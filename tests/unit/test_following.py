@@ -7,15 +7,16 @@ import pytest
 
 from nccl_supervisor.proto.transport import Endpoint
 from nccl_supervisor.supervisor.cli.client import Client
-from nccl_supervisor.supervisor.cli.following import CALM_INTERVAL_S, TROUBLED_INTERVAL_S, Follower
-from support.made_up import stuck, training
+from nccl_supervisor.supervisor.cli.following import Follower
+from support.made_up import training
 
 
 class ScriptedClient:
     def __init__(self, *answers):
-        self.answers, self.endings = list(answers), {}
+        self.answers, self.endings, self.looks = list(answers), {}, []
 
-    def running(self, job):
+    def running(self, job, look):
+        self.looks.append(look)
         if isinstance(answer := self.answers.pop(0), Exception):
             raise answer
         return answer
@@ -70,6 +71,6 @@ def test_ended_jobs_do_not_pile_up_beside_one_that_runs():
 
 
 def test_it_looks_rarely_at_a_job_that_trains():
-    follower = Follower(ScriptedClient([training()], [stuck(4, 1)], [training(), stuck(4, 1, id="2")]), "", None)
-    pauses_s = [follower.pause_s(follower.poll()) for _ in range(3)]
-    assert pauses_s == [CALM_INTERVAL_S, TROUBLED_INTERVAL_S, CALM_INTERVAL_S]
+    follower = Follower(client := ScriptedClient(*[[training()]] * 3), "", None)
+    assert [follower.pause_s(follower.poll()) for _ in range(3)] == [1, 1, 1]
+    assert client.looks == [True, False, False]

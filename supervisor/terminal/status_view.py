@@ -7,8 +7,8 @@ import textwrap
 
 from nccl_supervisor.proto.text import count_text, duration_text, kind_text, plain
 from nccl_supervisor.proto.v1.report_pb2 import RankStatus, Report
-from nccl_supervisor.supervisor.cli import display, ranks_view
-from nccl_supervisor.supervisor.cli.display import Line
+from nccl_supervisor.supervisor.terminal import display, ranks_view
+from nccl_supervisor.supervisor.terminal.display import Line
 
 _MAX_ROWS = 16
 _MAX_WAITS = 3
@@ -81,7 +81,8 @@ def _condition(report: Report, *, running: bool) -> Line:
     when = f" at {display.clock_text(report.updated_at)}" if report.updated_at else ""
     if report.HasField("exit_status"):
         style = {Report.SUCCEEDED: "bold green", Report.FAILED: "bold red"}.get(report.state, "bold")
-        return Line(f"{Report.State.Name(report.state)}{when}, with exit status {report.exit_status}", style)
+        reason = "".join(report.ending.partition(": ")[1:])
+        return Line(f"{Report.State.Name(report.state)}{when}, with exit status {report.exit_status}{reason}", style)
     if not running:
         return Line(f"UNKNOWN: no supervisor answers for it. This is how it stood{when}", "bold red")
     if report.state in _BETWEEN_ATTEMPTS:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from nccl_supervisor.proto.text import collective_text, count_text, exit_text, place_text, ranges_text
 from nccl_supervisor.proto.v1.report_pb2 import RankStatus, Report
-from nccl_supervisor.supervisor.cli import display
-from nccl_supervisor.supervisor.cli.display import Line
+from nccl_supervisor.supervisor.terminal import display
+from nccl_supervisor.supervisor.terminal.display import Line
 
 BROKEN = (RankStatus.CRASHED, RankStatus.STOPPED, RankStatus.UNREACHABLE)
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from nccl_supervisor.proto.text import count_text, place_text, ranks_text, site_text
 from nccl_supervisor.proto.v1.observation_pb2 import Frame, RankObservation, Stack
-from nccl_supervisor.supervisor.cli import display
-from nccl_supervisor.supervisor.cli.display import Line
-from nccl_supervisor.supervisor.cli.ranks_view import Suspicion, nodes_text
+from nccl_supervisor.supervisor.terminal import display
+from nccl_supervisor.supervisor.terminal.display import Line
+from nccl_supervisor.supervisor.terminal.ranks_view import Suspicion, nodes_text
 
 _MAX_SETS = 8
 _INNERMOST, _OUTERMOST = 8, 4
