@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: bench demo test lint stubs docs check-deploy check-slurm
+.PHONY: bench demo test test-torch lint stubs docs check-deploy check-slurm
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -15,7 +15,13 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	scripts/stubs.sh --check
+
+# The oldest torch that we support, and the newest that pip finds. Each takes several gigabytes.
+test-torch:
+	scripts/test-torch.sh 'torch==2.9.*' $(ARGS)
+	scripts/test-torch.sh torch $(ARGS)
 
 stubs:
 	scripts/stubs.sh

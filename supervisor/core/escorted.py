@@ -27,8 +27,7 @@ _HOW_TO_MEET = "Every node needs an agent, with the same --supervisor and --job.
 
 
 class EscortedJob(Job):
-    _signalled_at = _offered_at = math.inf
-    _left_at = 0.0
+    _signalled_at = _offered_at = _left_at = math.inf
 
     def _leave(self, node: Node, now: float) -> None:
         self._left_at = now
@@ -99,7 +98,7 @@ class EscortedJob(Job):
             for node in members:
                 self.roster.write_off(node)
             self._order_all(pb.SupervisorMessage(teardown=pb.Teardown()), now)
-        elif self._left_at and not ranks.failed:
+        elif now >= self._left_at and not ranks.failed:
             leavers = (node for node in self.roster.connected if node.leaving)
             self._dismiss([node for node in leavers if ranks.running.isdisjoint(self._ranks_of(node, watch))], now)
 

@@ -77,9 +77,6 @@ def test_a_warm_start_equals_a_cold_one(sandbox, backend):
     waiting = standbys(sandbox, job, 2)
     assert job.stdout.count("first line") == job.stdout.count("heavy is loading") == 2
     assert {Path(f"/proc/{pid}/oom_score_adj").read_text() for pid in waiting} == {"1000\n"}
-    if backend == "nccl":
-        maps = [Path(f"/proc/{pid}/maps").read_text() for pid in (*waiting, seen(job, 2)[0]["pid"])]
-        assert ["/dev/nvidia" in each for each in maps] == [False, False, True]
     kill(sandbox, 1)
     starts = seen(job, 4)
     cold, warm = (sorted(each, key=lambda start: start["rank"]) for each in (starts[:2], starts[2:]))

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Runs the tests against another torch, in a venv of its own: scripts/test-torch.sh 'torch==2.9.*' [PYTEST ARGS]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+requirement=$1
+shift
+venv=.venv-${requirement//[^a-z0-9]/}
+"${PYTHON:-python3}" -m venv "$venv"
+"$venv/bin/pip" install --quiet --upgrade "$requirement" --editable '.[test]'
+"$venv/bin/python" -c 'import torch; print("torch", torch.__version__)'
+"$venv/bin/pytest" -n 3 --dist worksteal "$@"

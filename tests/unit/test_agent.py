@@ -1,0 +1,71 @@
+"""Parts of the agent that real jobs reach only on other machines."""
+
+import os
+import types
+
+import pytest
+
+from nccl_supervisor.agent import memory, recorder
+from nccl_supervisor.agent.solitude import Solitude
+from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look
+from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "names"),
+    [
+        ("0::/pod/container", "pod", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:memory:/pod/container",
+            "memory/pod",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
+)
+def test_the_limit_of_a_cgroup_above_ours_counts(tmp_path, membership, folder, names):
+    (tmp_path / "membership").write_text(f"{membership}\n3:cpu:/elsewhere\n")
+    for level, limit in [(tmp_path / folder / "container", "max"), (tmp_path / folder, "1000")]:
+        level.mkdir(parents=True, exist_ok=True)
+        (level / names[0]).write_text(limit)
+        (level / names[1]).write_text("900")
+        (level / "memory.stat").write_text(f"anon 5\n{names[2]} 300\n")
+
+    assert list(memory.rooms(tmp_path, tmp_path / "membership"))[1:] == [(400, 1000)]
+
+
+def test_only_the_newest_dumps_are_kept_and_nothing_else_is_removed(tmp_path):
+    (tmp_path / "mine").mkdir()
+    dumps = recorder.RecorderDumps(tmp_path, pytest.fail)
+    for attempt in range(recorder.MAX_FOLDERS + 2):
+        folder = dumps.keep("../job", attempt, {3: "{}"})
+        dumps.flush(60)
+        os.utime(folder, (attempt, attempt))
+
+    kept = {f"___job-attempt-{attempt}" for attempt in range(2, recorder.MAX_FOLDERS + 2)}
+    assert set(os.listdir(tmp_path)) == kept | {"mine"}
+
+
+def test_a_folder_that_cannot_be_written_costs_only_the_dumps(tmp_path):
+    (tmp_path / "file").touch()
+    dumps = recorder.RecorderDumps(tmp_path / "file", (warnings := []).append)
+    dumps.keep("job", 0, {0: "{}"})
+    dumps.flush(60)
+
+    assert "cannot keep the Flight Recorder dumps" in warnings[0]
+
+
+@pytest.mark.parametrize("excuse", ["none", "pause", "debugger", "hold"])
+def test_alone_an_agent_respects_what_stops_a_timeout(excuse):
+    def rank(number, waiting, **look):
+        heartbeat = Heartbeat(seems_waiting=waiting, still_s=99)
+        paused = excuse == "pause" and not waiting
+        worker = types.SimpleNamespace(heartbeat=heartbeat, look=Look(parked_s=99, **look), paused=paused)
+        tree = types.SimpleNamespace(visible=False)
+        return types.SimpleNamespace(number=number, worker=worker, listening=worker, exit=None, tree=tree)
+
+    ranks = {0: rank(0, True), 1: rank(1, False, doing="DEBUGGING" if excuse == "debugger" else "OTHER")}
+    solitude = Solitude(JobSpec(busy_timeout_s=10), None, 0)
+    if excuse == "hold":
+        solitude.hold(until=200)
+
+    assert bool(solitude.overdue(types.SimpleNamespace(ranks=ranks), 100)) == (excuse == "none")
