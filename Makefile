@@ -15,7 +15,7 @@ lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	scripts/check-imports.sh
 	scripts/stubs.sh --check
 
 # The oldest torch that we support, and the newest that pip finds. Each takes several gigabytes.
