@@ -36,10 +36,12 @@ class Companion(EscortingAgent):
         if self._stopped_by:
             return 128 + self._stopped_by
         try:
-            # In a session of its own, so that it gets each signal once: from us.
-            process = self._process = subprocess.Popen(self._command, env=self._environment, start_new_session=True)
+            # In a session of its own, so that it gets each signal once: from us. A scheduler may have given us
+            # descriptors that are meant for it.
+            process = subprocess.Popen(self._command, env=self._environment, start_new_session=True, close_fds=False)
         except OSError as error:
             raise LaunchError(f"cannot run {self._command[0]}: {error.strerror}") from None
+        self._process = process
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
         def wait() -> None:
@@ -74,6 +76,9 @@ class Companion(EscortingAgent):
             super()._obey(message)
 
     def _command_ended(self, status: int, ended: asyncio.Event) -> None:
+        if self._process and self._stopped_by == signal.SIGTERM == -status:
+            with contextlib.suppress(OSError):  # A shell script dies of it, and would leave its launcher training.
+                os.killpg(self._process.pid, signal.SIGTERM)
         self._leave(pb.Leaving(signal=self._stopped_by, exit_status=_shell_status(status)))
         ended.set()
 

@@ -95,9 +95,19 @@ class EscortingAgent(Agent):
         self._voice.report(whole=True)
 
     async def _fence(self, attempt: Attempt) -> None:
+        plan = self._voice.hello.plan
+        culprit_is_here = not attempt.ranks.keys().isdisjoint(plan.blamed)
         for member in self._members:
-            member.tree.pardoned = self._voice.hello.plan.state == Report.SUCCEEDED
+            member.tree.pardoned = plan.state == Report.SUCCEEDED
+            member.tree.ends_last = culprit_is_here and member.rank.number not in plan.blamed
         await super()._fence(attempt)
+
+    async def _tear_down(self, order: pb.Teardown, attempt: Attempt, gave_up: str = "") -> None:
+        if order.leave_running:
+            for member in self._members:
+                member.taken = member.tree.gone
+            attempt.ranks.clear()
+        await super()._tear_down(order, attempt, gave_up)
 
     async def _stop(self, number: int, attempt: Attempt) -> None:
         """A launcher is stopping its workers. Ours may not know yet, and then they would wait for the others."""
@@ -106,7 +116,7 @@ class EscortingAgent(Agent):
             return all(rank.exit for rank in self._ranks)
 
         await self._clock.until(ended, self._job.shutdown_timeout_s)
-        if any(rank.tree.signalled for rank in self._ranks):
+        if any(rank.tree.signalled and rank.exit is None for rank in self._ranks):
             await self._clock.until(ended, math.inf)  # How long they may save is their launcher's to say.
         await self._tear_down(pb.Teardown(), attempt)
 

@@ -22,6 +22,7 @@ from nccl_supervisor.ncclext.messages import Escorted, Testimony
 
 _FIRST_POLL_S = 0.002
 _POLL_S = 0.25
+_LAUNCHERS_POLL_S = 0.3
 _PF_EXITING = 0x4
 # struct pidfd_info, of Linux 6.15 and later: a mask comes first and the exit code last.
 _PIDFD_INFO = struct.Struct("Q52xi")
@@ -35,6 +36,8 @@ class ForeignTree(Tree):
         self.pid, self.root_pid = pid, facts["witness"] or pid
         self.visible = bool(facts["identity"]) and procfs.identity(pid) == facts["identity"] and _may_signal(pid)
         self.pardoned = False  # Its script had returned, so the launcher is told that it succeeded.
+        self.ends_last = False  # torchrun calls the first failure that it sees the root cause.
+        self.found_by_group = not facts["witness"]
         self.ask_to_die: Callable[[], None] = lambda: None
         self._facts = facts
         self._socket = socket
@@ -79,6 +82,7 @@ class ForeignTree(Tree):
         waits = [asyncio.create_task(self._released.wait()), asyncio.create_task(connection.read())]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.sleep(_LAUNCHERS_POLL_S if self.ends_last else 0)
             connection.send({"leave_with": 0 if self.pardoned else testimony["status"]})
         finally:
             for task in waits:

@@ -28,6 +28,7 @@ class Tree(abc.ABC):
         self.gone = False  # The whole tree has ended.
         self.visible = True  # The pids are ours to read and to signal.
         self.signalled = False  # Another launcher has told it to stop.
+        self.found_by_group = False
         self.on_change = on_change
 
     @abc.abstractmethod

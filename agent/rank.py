@@ -20,6 +20,7 @@ from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, Look, Rank
 _LAST_WORDS_S = 0.2
 _DUMP_S = 0.3
 _DUMP_QUIET_S = 0.02
+_STOP_STATUSES = (-signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGINT)
 
 Spawn = Callable[[Callable[[], None]], Tree]  # Takes the function to call when the tree changes.
 
@@ -139,7 +140,7 @@ class Rank:
     def observation(self, *, whole: bool = False) -> RankObservation:
         now, worker = self._clock.now(), self.worker
         seen = RankObservation(rank=self.number, pid=worker.pid if worker else self.tree.pid, exit=self.exit)
-        seen.signalled = self.tree.signalled
+        seen.signalled, seen.found_by_group = self.tree.signalled, self.tree.found_by_group
         ends = [at for at in (self._exited_at, worker.ended_at if worker else None) if at is not None]
         if ends:
             seen.ended_s = now - min(ends)
@@ -182,6 +183,8 @@ class Rank:
         if self.tree.error:
             self._warn(f"cannot run the command: {self.tree.error}")
         told = status if self.tree.status_known else _status_in_last_words(worker)
+        # With no witness to say who sent it, a stop is the likelier cause, and the one that must not be cut short.
+        self.tree.signalled |= self.tree.found_by_group and told in _STOP_STATUSES
         killed = told in (-signal.SIGKILL, 128 + signal.SIGKILL)
         evidence = self._oom.evidence(worker.pid if worker else self.tree.pid) if killed else ""
         self.exit = Exit(status=told or 0, status_unknown=told is None, out_of_memory=evidence)

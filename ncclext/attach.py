@@ -9,7 +9,7 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from nccl_supervisor.ncclext import api, presence, procfs
+from nccl_supervisor.ncclext import api, c10d, presence, procfs
 from nccl_supervisor.ncclext.channel import Channel
 from nccl_supervisor.ncclext.messages import ATTEMPT_VARIABLE, DUMP_SIGNAL, Hello
 from nccl_supervisor.ncclext.monitor import Monitor
@@ -44,8 +44,8 @@ def once_it_has_a_group(socket: str, dumps_fd: int | None = None) -> None:
     parent = os.getpid()
 
     def in_child() -> None:
-        """A launcher may fork its ranks."""
-        if os.getppid() == parent and monitor.place is None:
+        """A launcher may fork its ranks. A rank forks its DataLoader workers, maybe before we know that it is one."""
+        if os.getppid() == parent and monitor.place is None and not c10d.has_default_group():
             with contextlib.suppress(OSError):
                 once_it_has_a_group(socket, channel.dumps_fd)
 

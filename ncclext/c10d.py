@@ -98,6 +98,10 @@ def _module() -> Any:
     return sys.modules.get("torch.distributed.distributed_c10d")
 
 
+def has_default_group() -> bool:
+    return getattr(getattr(_module(), "_world", None), "default_pg", None) is not None
+
+
 class Torch:
     """Access to the script's process groups. A call that fails costs its feature and one warning."""
 

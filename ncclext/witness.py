@@ -33,6 +33,7 @@ def fork(socket: str, hello_of: Callable[[int], Hello]) -> None:
         prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
         if worker := os.fork():
             _attend(socket, hello_of(worker), launcher)
+        os.setsid()  # As torchrun's workers have. Its signals then come once, through the witness.
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -47,19 +48,28 @@ def _attend(socket: str, hello: Hello, launcher: int) -> NoReturn:
             sent = signal.sigwaitinfo(signal.valid_signals())
             if sent.si_signo in (signal.SIGCHLD, signal.SIGPIPE):
                 continue
-            if sent.si_pid == launcher:  # It signals the process group, so the worker has its own copy.
+            if sent.si_pid == launcher:
                 signalled = True
                 _testify(socket, hello, {"signalled": True}, wait=False)
-            elif sent.si_pid != hello["pid"]:
-                os.kill(hello["pid"], sent.si_signo)
+            _pass_on(sent, hello["pid"], launcher)
         status = ended
-        if status:
-            _kill_orphans()
+        if status and not signalled:
+            _kill_orphans(hello["pid"])
         status = _testify(
             socket, hello, {"signalled": signalled, "status": status}, wait=bool(status) and not signalled
         )
     finally:
         _end_with(status)
+
+
+def _pass_on(sent: signal.struct_siginfo, worker: int, launcher: int) -> None:
+    with contextlib.suppress(OSError):
+        if sent.si_pid == worker:  # It means its parent.
+            os.kill(launcher, sent.si_signo)
+        elif sent.si_pid == launcher and os.getpgid(worker) == worker:
+            os.killpg(worker, sent.si_signo)
+        else:
+            os.kill(worker, sent.si_signo)
 
 
 def _reap(worker: int) -> int | None:
@@ -69,12 +79,13 @@ def _reap(worker: int) -> int | None:
     return None
 
 
-def _kill_orphans() -> None:
-    """They may hold the GPU that the next attempt needs."""
+def _kill_orphans(worker: int) -> None:
+    """They may hold the GPU that the next attempt needs. One in a session of its own was meant to live on."""
     if os.readlink("/proc/self") == str(os.getpid()):  # Otherwise /proc numbers the processes of another namespace.
         for pid in procfs.tree(os.getpid(), procfs.children())[1:]:
             with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+                if os.getsid(pid) == worker:
+                    os.kill(pid, signal.SIGKILL)
 
 
 def _testify(socket: str, hello: Hello, testimony: Testimony, *, wait: bool) -> int:

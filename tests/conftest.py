@@ -1,4 +1,5 @@
 import functools
+import signal
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,9 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support.sandbox import Sandbox  # noqa: E402
+
+# A shell starts background jobs with SIGINT ignored, and our children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache

@@ -698,6 +698,7 @@ class RankObservation(google.protobuf.message.Message):
     WRAPPED_FIELD_NUMBER: builtins.int
     PYTHON_GONE_FIELD_NUMBER: builtins.int
     SIGNALLED_FIELD_NUMBER: builtins.int
+    FOUND_BY_GROUP_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     silent: builtins.bool
@@ -719,6 +720,8 @@ class RankObservation(google.protobuf.message.Message):
     """That Python has ended, and the wrapper lives on."""
     signalled: builtins.bool
     """Another launcher has told it to stop."""
+    found_by_group: builtins.bool
+    """It was known only once it had a group, so a successor that has none yet would not be."""
     @property
     def heartbeat(self) -> global___Heartbeat:
         """Absent while the rank is unwatched."""
@@ -760,9 +763,10 @@ class RankObservation(google.protobuf.message.Message):
         wrapped: builtins.bool = ...,
         python_gone: builtins.bool = ...,
         signalled: builtins.bool = ...,
+        found_by_group: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "signalled", b"signalled", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "found_by_group", b"found_by_group", "heartbeat", b"heartbeat", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "signalled", b"signalled", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ended_s", b"_ended_s"]) -> typing.Literal["ended_s"] | None: ...
 
 global___RankObservation = RankObservation

@@ -458,6 +458,7 @@ class Plan(google.protobuf.message.Message):
     EXIT_STATUS_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
+    BLAMED_FIELD_NUMBER: builtins.int
     state: nccl_supervisor.proto.v1.report_pb2.Report.State.ValueType
     """SUCCEEDED, FAILED or STOPPED if the job ends; WAITING if another attempt follows."""
     exit_status: builtins.int
@@ -465,6 +466,10 @@ class Plan(google.protobuf.message.Message):
     """How the job ends, to follow its name in a sentence."""
     restarts: builtins.int
     """The restarts used, counting the one that follows."""
+    @property
+    def blamed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The first few ranks at fault."""
+
     def __init__(
         self,
         *,
@@ -472,8 +477,9 @@ class Plan(google.protobuf.message.Message):
         exit_status: builtins.int = ...,
         text: builtins.str = ...,
         restarts: builtins.int = ...,
+        blamed: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exit_status", b"exit_status", "restarts", b"restarts", "state", b"state", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blamed", b"blamed", "exit_status", b"exit_status", "restarts", b"restarts", "state", b"state", "text", b"text"]) -> None: ...
 
 global___Plan = Plan
 
@@ -569,14 +575,18 @@ class Teardown(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ABORT_FIELD_NUMBER: builtins.int
+    LEAVE_RUNNING_FIELD_NUMBER: builtins.int
     abort: builtins.bool
     """Abort the communicators first. Set only if every node has answered Fence."""
+    leave_running: builtins.bool
+    """In an escorted job: kill nothing, and offer the workers that are left again."""
     def __init__(
         self,
         *,
         abort: builtins.bool = ...,
+        leave_running: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "leave_running", b"leave_running"]) -> None: ...
 
 global___Teardown = Teardown
 

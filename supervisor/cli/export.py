@@ -27,6 +27,9 @@ case $0 in
   *) ncclext_home=$PWD ;;
 esac
 export PYTHONPATH="$ncclext_home/nccl_supervisor/ncclext/boot${PYTHONPATH:+:$PYTHONPATH}"
+if [ -n "${NCCL_SUPERVISOR_SOCKET:-}" ] && command -v python3 >/dev/null; then
+  exec python3 -I -S "$ncclext_home/nccl_supervisor/ncclext/hold.py" "$NCCL_SUPERVISOR_SOCKET.presence" "$@"
+fi
 exec "$@"
 """
 

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 
 from nccl_supervisor.proto.text import plain, ranks_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.observation_pb2 import Call
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.supervisor.core import policy
 from nccl_supervisor.supervisor.core.events import RefusedError
@@ -20,6 +21,8 @@ from nccl_supervisor.supervisor.core.job import Job
 from nccl_supervisor.supervisor.core.layout import MAX_RANKS
 from nccl_supervisor.supervisor.core.quorum import TOGETHER_S
 from nccl_supervisor.supervisor.core.roster import Node
+from nccl_supervisor.supervisor.core.snapshot import DEFAULT_GROUP, Snapshot
+from nccl_supervisor.supervisor.core.verdict import Verdict
 from nccl_supervisor.supervisor.core.watch import Watch
 
 _MENTION_AFTER_S = 10.0
@@ -92,6 +95,13 @@ class EscortedJob(Job):
                 return
         super()._supervise(watch, now)
 
+    def _act(self, verdict: Verdict, watch: Watch, now: float) -> None:
+        if _has_moved_on(watch.snapshot(now)):
+            self._decide(pb.Plan(), final=False)
+            self._order_all(pb.SupervisorMessage(teardown=pb.Teardown(leave_running=True)), now)
+        else:
+            super()._act(verdict, watch, now)
+
     def _review_members(self, watch: Watch, now: float) -> None:
         ranks, members = watch.sightings, self.roster.members
         if len(ranks.lost_at) == len(members) and _world(self.roster.spares):  # Every node has been replaced.
@@ -119,15 +129,30 @@ class EscortedJob(Job):
             return policy.stop(number)
         if status := next((leaving.exit_status for leaving in leavings if leaving.exit_status), 0):
             return pb.Plan(state=Report.FAILED, exit_status=status, text=f"failed with status {status}")
-        if all(leaving.HasField("exit_status") for leaving in leavings) or self._plan.state == Report.SUCCEEDED:
+        if all(leaving.HasField("exit_status") for leaving in leavings):
             return self._policy.success()
-        if self.attempt is None:
+        if self.watch is None:  # From here on it is a sidecar's job, and only the workers tell how it went.
             return pb.Plan(state=Report.STOPPED, text="has ended without a worker to watch")
+        if self._plan.state == Report.SUCCEEDED:
+            unknown = any(seen.exit.status_unknown for seen in self.watch.sightings.seen.values())
+            return pb.Plan(state=Report.STOPPED, text="has ended: its status is unknown") if unknown else self._plan
         return self._plan if self._plan.state == Report.STOPPED else policy.failure()
 
     @staticmethod
     def _ranks_of(node: Node, watch: Watch) -> Iterable[int]:
         return watch.sightings.layout.ranks_of(node.start.node_rank) if node.start else ()
+
+
+def _has_moved_on(snapshot: Snapshot) -> bool:
+    """Some ranks have finished, and others have gone on to a new default group, as in a sweep. It has new peers."""
+    done = [view for view in snapshot.ranks.values() if view.exited and view.seen.found_by_group and not view.status]
+    if not done:
+        return False
+    last = max(view.creation(DEFAULT_GROUP) for view in done)
+    return any(
+        (view.call is not None and view.call.kind == Call.INIT) or view.creation(DEFAULT_GROUP) > max(last, 1)
+        for view in snapshot.ranks.values()
+    )
 
 
 def _offers(nodes: Iterable[Node]) -> list[tuple[Node, pb.Offer]]:

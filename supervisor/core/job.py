@@ -353,6 +353,7 @@ class Job(abc.ABC):
 
     def _judge(self, verdict: Verdict, watch: Watch, now: float) -> None:
         action, plan = self._policy.judge(verdict, watch.snapshot(now), now - self._attempt_since)
+        plan.blamed.extend(verdict.ranks[: reporting.MAX_EVIDENCE_RANKS])
         self._decide(plan, final=action != Incident.RESTART)
         self._record(verdict, action, watch, now)
 

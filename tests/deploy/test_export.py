@@ -22,11 +22,11 @@ def test_a_python_loads_the_exported_files_wherever_they_are_mounted(tmp_path):
     assert export(tmp_path / "new/volume").exit_code == 0
     mount = (tmp_path / "new/volume").rename(tmp_path / "a mount")
 
-    show = "import sys; print(sys.modules['nccl_supervisor.ncclext.attach'].__file__, sys.argv[1]); sys.exit(7)"
+    show = "import sys; print(sys.modules['nccl_supervisor.ncclext.start'].__file__, sys.argv[1]); sys.exit(7)"
     worker = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "NCCL_SUPERVISOR_SOCKET": str(tmp_path / "none.sock")}
     result = wrapped(mount, sys.executable, "-c", show, "two  words", **worker)
 
-    assert result.stdout == f"{mount}/nccl_supervisor/ncclext/attach.py two  words\n", result.stderr
+    assert result.stdout == f"{mount}/nccl_supervisor/ncclext/start.py two  words\n", result.stderr
     assert result.returncode == 7
     assert not any(path.is_symlink() for path in mount.rglob("*"))
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from support.nodes import finish_with_the_right_weights, verdicts, wait_until_training
-from support.sandbox import BACKENDS, NEVER, SCRIPTS, TORCHRUN, free_port, wait_for
+from support.sandbox import BACKENDS, NEVER, SCRIPTS, SUPERVISOR, TORCHRUN, free_port, wait_for
 
 IDLE = ["--hang-timeout=2", f"--busy-timeout={NEVER}"]
 TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
@@ -48,7 +48,14 @@ def test_torchrun_does_not_end_the_victims_before_they_have_spoken(sandbox):
 
 
 def test_a_hang_in_shutdown_is_not_trained_again(sandbox):
-    script = sandbox.script("import atexit, time\nprint('trained')\natexit.register(time.sleep, 3600)\n")
+    script = sandbox.script(
+        "import atexit, time\n"
+        "from nccl_supervisor.ncclext.api import monitor\n"
+        "while not monitor.end.root_frame:\n"  # Only a script that outlasts one poll is known to have returned.
+        "    time.sleep(0.01)\n"
+        "print('trained')\n"
+        "atexit.register(time.sleep, 3600)\n"
+    )
     job = sandbox.agent(*IDLE, "--", *TWO_RANKS, "--max-restarts=1", script).finish(0)
 
     assert job.stdout.count("trained") == 2
@@ -119,6 +126,34 @@ def test_a_script_that_spawns_its_ranks(sandbox, method, fault, kind, words):
 
     assert verdicts(job) == [(kind, [1])], job.log
     assert (job.process.returncode, words in job.stderr) == (1, True), job.log
+
+
+def test_a_sweep_whose_rank_0_has_loaders_and_outlives_its_peers_is_left_alone(sandbox):
+    job = sandbox.agent(*IDLE, "--", sys.executable, SCRIPTS / "sweep.py")
+    for attempt in (0, 1):
+        expected = [("running", attempt)]
+        job.wait_for(lambda e=expected: [(j["state"], j["attempt"]) for j in sandbox.json("status")] == e, "the trial")
+        pids = [rank["pid"] for rank in sandbox.json("status")[0]["ranks"]]
+        job.wait_for_output("trial", 2 * attempt + 2)
+        assert {f"trial {attempt} in {pid}" for pid in pids} <= set(job.stdout.splitlines()), job.log
+        (sandbox.folder / f"go-{attempt}").touch()
+
+    assert job.finish(0).acted_on == []
+
+
+def test_a_shell_script_that_dies_of_a_stop_leaves_nothing_training(sandbox):
+    job = sandbox.agent("--", "sh", "-c", "sleep 3600 & echo up; wait")
+    job.wait_for_output("up")
+    job.process.terminate()
+
+    wait_for(lambda: not job.processes(), "every process to end")
+    job.finish(128 + signal.SIGTERM)
+
+
+def test_the_command_inherits_our_descriptors(sandbox):
+    job = sandbox.spawn("bash", "-c", 'exec "$@" <(echo given)', "-", *SUPERVISOR, "agent", "--", "cat")
+
+    assert job.finish().stdout == "given\n"
 
 
 def test_lightning(sandbox):

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from nccl_supervisor.ncclext import presence
 from support.nodes import verdicts, wait_until_training
 from support.sandbox import NEVER, REPOSITORY, SCRIPTS, free_port, wait_for
 
@@ -163,6 +164,52 @@ def test_with_its_own_supervisor_a_new_sidecar_keeps_the_jobs_past(sandbox, volu
         1,
         "succeeded",
     )
+
+
+def test_a_job_that_ended_while_no_sidecar_watched_is_not_called_a_success(sandbox, volumes):
+    first = sandbox.agent(f"--socket={volumes}/s")
+    trainer = worker(sandbox, volumes, WAITS + "os._exit(3)")
+    first.wait_for(lambda: is_running(first), "the worker")
+    first.process.terminate()
+    first.finish(128 + signal.SIGTERM)
+    (sandbox.folder / "go").touch()
+    trainer.finish(3)
+
+    report = sandbox.agent(f"--socket={volumes}/s", "--exit-with-trainer").finish().report
+    assert (report["state"], report["ending"]) == ("stopped", "has ended: its status is unknown")
+
+
+def test_the_wrappers_command_counts_as_the_trainer_before_it_imports_torch(sandbox, volumes):
+    sandbox.command("export", volumes)
+    socket = str(volumes / "s")
+    waits = "echo up; until [ -e go ]; do sleep 0.05; done"
+    trainer = sandbox.spawn(volumes / "with-ncclext", "sh", "-c", waits, env={"NCCL_SUPERVISOR_SOCKET": socket})
+    trainer.wait_for_output("up")
+    assert presence.is_present(socket)
+    (sandbox.folder / "go").touch()
+    trainer.finish()
+
+    assert (os.path.exists(presence.path(socket)), presence.is_present(socket)) == (True, False)
+
+
+def test_behind_its_witness_a_worker_signals_its_group_and_its_parent_as_before(sandbox, volumes):
+    script = (
+        "import os, signal\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: print('group'))\n"
+        "os.killpg(os.getpid(), signal.SIGUSR1)\n"
+        "os.kill(os.getppid(), signal.SIGUSR2)\n"
+        "signal.sigwait({signal.SIGTERM})\n"
+    )
+    launcher = (
+        "import os, signal, subprocess, sys\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR2, signal.SIGTERM})\n"
+        "worker = subprocess.Popen(sys.argv[1:], start_new_session=True)\n"
+        "signal.sigwait({signal.SIGUSR2})\n"
+        "os.killpg(worker.pid, signal.SIGTERM)\n"
+        "sys.exit(worker.wait())\n"
+    )
+
+    assert worker(sandbox, volumes, script, [sys.executable, "-S", "-c", launcher]).finish().stdout == "group\n"
 
 
 def test_a_worker_needs_no_sidecar(sandbox, volumes):
