@@ -199,9 +199,10 @@ class Agent(abc.ABC):
         async def do() -> None:
             try:
                 await work(attempt)
-            except (OSError, LaunchError) as error:
+            except Exception as error:
+                expected = isinstance(error, OSError | LaunchError)
                 self._stage = Stage.ENDING
-                self._voice.leave(pb.Leaving(reason=str(error)))
+                self._voice.leave(pb.Leaving(reason=str(error) if expected else f"a bug in the agent: {error!r}"))
                 await attempt.kill()
                 self._voice.stand(pb.AgentMessage(ready=pb.Ready()))
 

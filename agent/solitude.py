@@ -56,9 +56,8 @@ class Solitude:
             # A supervisor that is connected and broken must not keep a dead job's GPUs for ever.
             needs_orders = may_end and not ordered and (any(statuses) or self._job.max_nodes == 1)
             if needs_orders and now - self._needed_at > _ORDERS_S:
-                return Decision(
-                    f"{where} gives no orders, so this node ends with its workers' status", int(any(statuses))
-                )
+                text = f"{where} gives no orders, so this node ends with its workers' status"
+                return Decision(text, exit_status=int(any(statuses) or not statuses))
             self._connected_at = now
             back, self._mentioned = self._mentioned and hello.HasField("start"), False
             return Decision(f"{where} answers again" if back else "")
@@ -67,7 +66,7 @@ class Solitude:
         waited_s = now - max(self._needed_at, self._connected_at)
         trouble = f" ({plain(uplink.trouble)})" if uplink.trouble else ""
         if may_end and waited_s > self._patience_s():
-            succeeded = attempt is not None and not any(statuses) and not self._voice.leaving
+            succeeded = bool(statuses) and not any(statuses) and not self._voice.leaving
             text = f"{where} has not answered for {seconds_text(self.alone_s(now))}{trouble}, so this node gives up"
             return Decision(text + (" with its workers' status" if attempt else ""), exit_status=int(not succeeded))
         if not self._mentioned and self.alone_s(now) >= _MENTION_AFTER_S:

@@ -17,7 +17,7 @@ from nccl_supervisor.agent.environment import BOOT_FOLDER
 from nccl_supervisor.agent.launch import Launch
 from nccl_supervisor.agent.logs import Logs
 from nccl_supervisor.agent.process import ProcessTree
-from nccl_supervisor.ncclext import messages
+from nccl_supervisor.ncclext import memfd, messages
 from nccl_supervisor.ncclext.messages import Recipe
 from nccl_supervisor.proto.text import plain
 
@@ -83,7 +83,7 @@ class Standby:
 
     def _send(self, word: bytes, document: object, fds: Sequence[int] = ()) -> None:
         try:
-            with open(os.memfd_create("message"), "w") as file:  # In a file, so that no size can block us.
+            with open(memfd.create(), "w") as file:  # In a file, so that no size can block us.
                 file.write(json.dumps(document))
                 file.flush()
                 socket.send_fds(self._socket, [word], [] if document is None else [file.fileno(), *fds])
@@ -137,6 +137,7 @@ class Standbys:
                 self._waiting[local_rank] = Standby(self._launch.command, environment, output, self._clock)
         if (standby := self._waiting.get(local_rank)) and standby.recipe is not recipe and not standby.busy:
             standby.prepare(recipe)
+            self._mention_left_out(recipe)
             standby.due_at = self._clock.now() + start_up_s
 
     def mind_memory(self) -> None:
@@ -191,6 +192,14 @@ class Standbys:
         if standby.refusal:
             self._tries[local_rank] = _TRIES
             self._console.say_once(f"a restart will be cold, since {plain(standby.refusal)}")
+        elif standby.failed and self._tries[local_rank] == _TRIES:
+            self._console.say_once("a restart will be cold, since standbys keep dying")
+
+    def _mention_left_out(self, recipe: Recipe) -> None:
+        for name in set(self._launch.preload).difference(*(step["modules"] for step in recipe["steps"])):
+            self._console.say_once(
+                f"--preload {name} has no effect: the script does not import it before it sets up its group and logging"
+            )
 
     def _has_room(self) -> bool:
         loaded = sum(not standby.busy for standby in self._waiting.values())

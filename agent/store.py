@@ -14,6 +14,7 @@ from pathlib import Path
 
 from nccl_supervisor.agent.launch import Launch, LaunchError
 from nccl_supervisor.agent.process import ProcessTree
+from nccl_supervisor.ncclext import memfd
 from nccl_supervisor.proto.v1.supervisor_pb2 import Address
 
 _HELPER = Path(__file__).with_name("helpers") / "store.py"
@@ -68,7 +69,7 @@ class _Helper:
         self.socket, theirs = socket.socketpair()
         self.socket.setblocking(False)
         # In memory, and shown only if it dies: a healthy store has nothing to say to the user.
-        self._output = os.memfd_create("store-helper")
+        self._output = memfd.create()
         command = [sys.executable, str(_HELPER)]
         environment = {**launch.environment, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
         with theirs:

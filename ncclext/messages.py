@@ -181,6 +181,7 @@ class Recipe(TypedDict):
     """How to prepare a standby for a rank."""
 
     steps: list[RecipeStep]
+    environment: dict[str, str | None]  # As in a step, once the rank was training.
     sources: list[str]  # If one of these files has changed since `started_at`, the steps may no longer hold.
     started_at: float
 

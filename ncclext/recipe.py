@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterable
 
-from nccl_supervisor.ncclext import imports
+from nccl_supervisor.ncclext import c10d, imports, variables
 from nccl_supervisor.ncclext.messages import Recipe, RecipeStep
 
 # Torch loads numpy, which reads the number of its threads then. So it matters whether the script came first.
@@ -22,6 +22,8 @@ class Recorder:
         self.base = dict(os.environ)
         self.folder = os.getcwd()
         self._prefixes = tuple(f"{name}." for name in self.preload)
+        self._roots = {*self.preload, *(name.partition(".")[0] for name in self.preload)}
+        self._left_out: set[str] = set()  # Packages.
         self._cpus = os.sched_getaffinity(0)
         self._states: dict[str, RecipeStep | None] = {}  # By module, in the order of their imports.
         self._changes = self._changes_seen = self._changes_told = 0
@@ -33,14 +35,13 @@ class Recorder:
 
     def state(self) -> RecipeStep | None:
         """None if a standby could not be put in this state."""
-        now = dict(os.environ)
-        changed = {name: now.get(name) for name in {*now, *self.base} if now.get(name) != self.base.get(name)}
         if os.sched_getaffinity(0) != self._cpus:  # Libraries size their thread pools by it.
             return None
-        return {"modules": [], "environment": changed, "path": list(map(str, sys.path)), "folder": os.getcwd()}
+        return {"modules": [], "environment": self._settings(), "path": list(map(str, sys.path)), "folder": os.getcwd()}
 
     def news(self) -> Recipe | None:
         """The recipe, if it has changed and has stayed the same since the last call."""
+        variables.unwatch()  # The rank trains, so a handover is complete.
         settled, self._changes_seen = self._changes == self._changes_seen, self._changes
         if not settled or self._changes == self._changes_told:
             return None
@@ -53,28 +54,44 @@ class Recorder:
                 if not steps or {**steps[-1], "modules": []} != state:
                     steps.append({**state, "modules": []})
                 steps[-1]["modules"].append(name)
-        return {"steps": steps, "sources": self._sources(steps), "started_at": self.started_at} if steps else None
+        if not steps:
+            return None
+        sources = self._sources(steps)
+        return {"steps": steps, "environment": self._settings(), "sources": sources, "started_at": self.started_at}
+
+    def _settings(self) -> dict[str, str | None]:
+        now = os.environ.copy()
+        return {name: now.get(name) for name in {*now, *self.base} if now.get(name) != self.base.get(name)}
 
     def _note(self, name: str) -> None:
-        if name in _ALWAYS or name in self.preload or name.startswith(self._prefixes):
+        if name in _ALWAYS or ((name in self._roots or name.startswith(self._prefixes)) and self._can_preload(name)):
             with contextlib.suppress(OSError):
                 # A script may ask whether a module exists long before it imports it. The last time counts.
                 self._states.pop(name, None)
                 self._states[name] = self.state()
                 self._changes += 1
 
+    def _can_preload(self, name: str) -> bool:
+        """Packages look at the group and at the root logger as they load, and a standby has neither."""
+        if "." not in name and getattr(getattr(sys.modules.get("logging"), "root", None), "handlers", None):
+            self._left_out.add(name)
+        return name.partition(".")[0] not in self._left_out and not c10d.has_default_group()
+
     def _sources(self, steps: list[RecipeStep]) -> list[str]:
-        """The script's own files, which set the state, and the first file of each package, which an upgrade renews."""
-        own = tuple(os.path.join(os.path.abspath(entry), "") for entry in steps[0]["path"])
-        libraries = (os.path.dirname(os.__file__), "-packages/")
+        """The script's own files and the preloaded ones. Of an installed package the first, which an upgrade renews."""
+        folders = {os.path.join(step["folder"], entry, "") for step in steps for entry in step["path"]}
+        own = tuple(os.path.join(os.path.normpath(folder), "") for folder in folders if not _is_scratch(folder))
         sources = []
         for name, module in list(sys.modules.items()):
-            try:
-                file = object.__getattribute__(module, "__dict__")["__file__"]  # A lazy module must stay unloaded.
-                if name in ("__main__", *_ALWAYS, *self.preload) or (
-                    file.startswith(own) and not any(part in file for part in libraries)
-                ):
-                    sources.append(os.fspath(file))
-            except (AttributeError, KeyError, TypeError):
-                continue
+            with contextlib.suppress(AttributeError, KeyError, TypeError):
+                file = os.fspath(object.__getattribute__(module, "__dict__")["__file__"])  # A lazy one stays unloaded.
+                installed = file.startswith(os.path.dirname(os.__file__)) or "-packages/" in file
+                edited_in_place = not installed and (file.startswith(own) or name.startswith(self._prefixes))
+                if edited_in_place or name in ("__main__", *_ALWAYS, *self._roots):
+                    sources.append(file)
         return sources
+
+
+def _is_scratch(folder: str) -> bool:
+    """Older torches write a module to a folder of their own as they load, and put that on the path."""
+    return os.path.exists(os.path.join(folder, "_remote_module_non_scriptable.py"))

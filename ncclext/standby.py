@@ -16,11 +16,13 @@ import ctypes
 import importlib
 import json
 import os
+import signal
 import socket
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nccl_supervisor.ncclext import memfd
 from nccl_supervisor.ncclext.handover import Handover
 from nccl_supervisor.ncclext.messages import PER_ATTEMPT_VARIABLES, STANDBY_READY, Recipe, RecipeStep
 from nccl_supervisor.ncclext.recipe import Recorder
@@ -38,7 +40,7 @@ def pause(fd: int, recorder: Recorder, launch_environment: Mapping[str, str]) ->
     agent = socket.socket(fileno=fd)
     try:
         agent.set_inheritable(False)
-        with _first_to_go():
+        with _first_to_go(), _deaf_to_warnings():
             _Standby(agent, recorder).serve(launch_environment)
         agent.close()
     except BaseException as error:
@@ -56,9 +58,9 @@ class _Standby:
         self._agent = agent
         self._recorder = recorder
         self._handover = Handover(recorder)
-        self._recipe: Recipe = {"steps": [], "sources": [], "started_at": 0.0}
+        self._recipe: Recipe = {"steps": [], "environment": {}, "sources": [], "started_at": 0.0}
         # What the imports print belongs in the log of the attempt that uses them. A terminal stays one for them.
-        self._held = {fd: os.memfd_create("standby") for fd in (1, 2) if not os.isatty(fd)}
+        self._held = {fd: memfd.create() for fd in (1, 2) if not os.isatty(fd)}
         for fd, held in self._held.items():
             os.dup2(held, fd)
 
@@ -82,16 +84,22 @@ class _Standby:
         os.environ.update(variables)
         self._recorder.begin_again()
         self._take_output(files[1:])
-        self._handover.arm({**launch_environment, **variables})
+        self._handover.arm(self._recipe, {**launch_environment, **variables})
 
     def _prepare(self, step: RecipeStep) -> None:
+        generator: list[int] = []
         for name in step["modules"]:
             if name not in sys.modules:
-                with _state_of(step, self._recorder.base), self._handover.importing(name, step), _watching_variables():
+                generator = generator or _generator_state()
+                with _state_of(step, self._recorder.base), self._handover.importing(name, step):
                     try:
                         importlib.import_module(name)
                     except Exception as error:
                         raise ColdError(f"importing {name} ahead of the script raises {error!r}") from None
+        if read := sorted(self._handover.read.intersection(PER_ATTEMPT_VARIABLES)):
+            raise ColdError(f"the imports read {read[0]}, which changes with each attempt")
+        if generator and generator != _generator_state():
+            raise ColdError("the imports use torch's random numbers")
 
     def _check_sources(self) -> None:
         for file in self._recipe["sources"]:
@@ -153,21 +161,22 @@ def _set_environment(wanted: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def _watching_variables() -> Iterator[None]:
-    """A module that reads one of the attempt's variables as it loads would keep a wrong value."""
-    usual, read = type(os.environ), []
+def _deaf_to_warnings() -> Iterator[None]:
+    """Schedulers send these to every process of a job, for scripts to save on."""
 
-    class Watched(usual):  # type: ignore[misc, valid-type]
-        def __getitem__(self, name: str) -> Any:
-            if name in PER_ATTEMPT_VARIABLES:
-                read.append(name)
-            return super().__getitem__(name)
+    def ignore(*_: object) -> None:
+        pass
 
-    os.environ.__class__ = Watched
+    before = {number: signal.signal(number, ignore) for number in (signal.SIGUSR1, signal.SIGUSR2)}
     yield
-    os.environ.__class__ = usual
-    if read:
-        raise ColdError(f"the imports read {read[0]}, which changes with each attempt")
+    for number, handler in before.items():
+        if signal.getsignal(number) is ignore:  # Otherwise an import has set its own.
+            signal.signal(number, handler)
+
+
+def _generator_state() -> list[int]:
+    torch = sys.modules.get("torch")
+    return torch.get_rng_state().tolist() if torch else []
 
 
 def _has_cuda_context() -> bool:

@@ -33,7 +33,11 @@ def lines(number: int, incident: Incident, *, full: bool) -> list[Line]:
         *display.indented(_time_lost(incident)),
     ]
     if incident.recorder_dumps:
-        verdict.append(Line(f"  Flight Recorder dumps: torchfrtrace {shlex.quote(incident.recorder_dumps)}"))
+        verdict.append(
+            Line(
+                f"  Flight Recorder dumps: torchfrtrace --allow-incomplete-ranks {shlex.quote(incident.recorder_dumps)}"
+            )
+        )
     return display.paragraphs([verdict, display.indented(_evidence(incident, full=full))])
 
 

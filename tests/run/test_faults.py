@@ -1,5 +1,6 @@
 """Each fault that users report, with real workers: its kind, its ranks, and the words that a person needs."""
 
+import importlib.metadata
 import os
 import re
 import sys
@@ -141,6 +142,8 @@ def test_the_culprits_traceback_is_printed_once(sandbox, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_torchfrtrace_reads_the_dumps_of_an_incident(sandbox, backend):
+    if backend == "gloo" and tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) < (2, 13):
+        pytest.skip("this torch's tool may not know Gloo")
     folder = only_incident(play(sandbox, "idle", backend, IDLE, 2).finish(1))["recorder_dumps"]
 
     assert sorted(os.listdir(folder)) == ["rank_0", "rank_1"]

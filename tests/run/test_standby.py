@@ -77,6 +77,9 @@ def test_a_warm_start_equals_a_cold_one(sandbox, backend):
     waiting = standbys(sandbox, job, 2)
     assert job.stdout.count("first line") == job.stdout.count("heavy is loading") == 2
     assert {Path(f"/proc/{pid}/oom_score_adj").read_text() for pid in waiting} == {"1000\n"}
+    set_settings(sandbox, **SETTINGS, HEAVY_SETTING="first", READ_BY_NO_IMPORT="new")
+    for pid in waiting:  # As a scheduler's warning to every process.
+        psutil.Process(pid).send_signal(signal.SIGUSR1)
     kill(sandbox, 1)
     starts = seen(job, 4)
     cold, warm = (sorted(each, key=lambda start: start["rank"]) for each in (starts[:2], starts[2:]))
@@ -84,6 +87,7 @@ def test_a_warm_start_equals_a_cold_one(sandbox, backend):
 
     assert [start["warm"] for start in cold + warm] == [False, False, True, True]
     assert {start["pid"] for start in warm} == set(waiting)
+    assert [start["variables"].pop("READ_BY_NO_IMPORT") for start in warm] == ["new", "new"]
     assert list(map(lasting, warm)) == list(map(lasting, cold))
     assert (warm[0]["threads"], warm[0]["heavy"], warm[0]["torch_at_start"]) == (2, "first", False)
     assert warm[0]["allocator"] == ("cudaMallocAsync" if backend == "nccl" else None)
@@ -97,25 +101,34 @@ def test_a_warm_start_equals_a_cold_one(sandbox, backend):
 
 def test_an_edited_script_starts_cold(sandbox):
     prepare(sandbox)
-    job = start(sandbox)
+    job = start(sandbox, "--preload=heavy,transformerz")
     standbys(sandbox, job, 1)
     sandbox.script((sandbox.folder / "warm.py").read_text().replace('"version": 1', '"version": 2'), "warm.py")
     kill(sandbox)
 
     assert [(start["version"], start["warm"]) for start in seen(job, 2)] == [(1, False), (2, False)]
     assert "warm.py has changed" in finish(sandbox, job).stderr
+    assert "--preload transformerz has no effect" in job.stderr
 
 
-def test_a_script_that_sets_other_variables_this_time_starts_over(sandbox):
+@pytest.mark.parametrize(
+    ("change", "field", "values", "words"),
+    [
+        ({"OMP_NUM_THREADS": "1"}, "threads", [2, 1], "imports torch with another OMP_NUM_THREADS"),
+        ({"HEAVY_SETTING": "second"}, "heavy", ["first", "second"], "sets another HEAVY_SETTING"),
+    ],
+    ids=["before_torch", "after_torch"],
+)
+def test_a_script_that_sets_other_variables_this_time_starts_over(sandbox, change, field, values, words):
     prepare(sandbox)
     job = start(sandbox)
     standbys(sandbox, job, 1)
-    set_settings(sandbox, **SETTINGS | {"OMP_NUM_THREADS": "1"}, HEAVY_SETTING="first")
+    set_settings(sandbox, **SETTINGS | {"HEAVY_SETTING": "first"} | change)
     kill(sandbox)
 
-    assert [(start["threads"], start["warm"]) for start in seen(job, 2)] == [(2, False), (1, False)]
+    assert [(start[field], start["warm"]) for start in seen(job, 2)] == [(value, False) for value in values]
     assert [rank["state"] for rank in sandbox.json("status")[0]["ranks"]] == ["running"]
-    assert "imports torch with another OMP_NUM_THREADS" in finish(sandbox, job).stderr
+    assert words in finish(sandbox, job).stderr
 
 
 def test_a_standby_that_died_is_replaced_and_one_that_is_not_ready_is_waited_for(sandbox):

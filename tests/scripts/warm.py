@@ -12,9 +12,13 @@ seen = {"version": 1, "pid": os.getpid(), "torch_at_start": "torch" in sys.modul
 seen["variables_at_start"] = dict(os.environ)
 seen["oom_score"] = Path("/proc/self/oom_score_adj").read_text()
 seen["path"] = sys.path[:]
-os.environ.update(json.loads(Path("settings.json").read_text()))
+settings = json.loads(Path("settings.json").read_text())
+later = settings.pop("HEAVY_SETTING")
+os.environ.update(settings)
 
-from rig import BACKEND, DEVICE, RANK, WORLD, dist, say, step, torch  # noqa: E402, I001
+from rig import BACKEND, DEVICE, RANK, WORLD, dist, say, step, torch  # noqa: E402
+
+os.environ["HEAVY_SETTING"] = later
 import heavy  # noqa: E402
 
 dist.init_process_group(BACKEND)

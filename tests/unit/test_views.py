@@ -169,7 +169,7 @@ def test_an_incident_shows_its_phases_dumps_and_both_sides():
     phases = {"detect_s": 60, "collect_s": 0.2, "abort_s": 0.6, "kill_s": 0.1, "start_s": 1, "first_collective_s": 3.1}
     text = incidents_text(training(incidents=[hang(phases=phases, recorder_dumps="/my dumps/0")]))
     assert "lost 65 s: detect 60 s, collect 0.2 s, abort 0.6 s, kill 0.1 s, start 1 s, first collective 3.1 s" in text
-    assert "torchfrtrace '/my dumps/0'" in text
+    assert "torchfrtrace --allow-incomplete-ranks '/my dumps/0'" in text
     assert re.search(r"rank 2: blamed\n +train.py:88.*\n +> data.py:41.*\n\n +ranks 0-1, 3 .*\n +> train.py:88", text)
     assert re.search(r"rank 2\n(.*finished\n){3} +ranks 0-1, 3\n(.*finished\n){2}.*#93 Float\[8\].*running", text)
     assert "torchfrtrace" not in incidents_text(training(incidents=[hang()]))
