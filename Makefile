@@ -9,7 +9,7 @@ demo: .venv/.demo
 
 # Most tests wait for workers rather than compute, so a few at a time fit on two cores.
 test: .venv/.test
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """`make demo`: trains through a crash and a hang, and compares the weights with those of a run without faults."""
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -21,14 +20,18 @@ def announce(text: str) -> None:
 
 
 def train(name: str, faults: str, checkpoint: Path, *, quiet: bool = False) -> subprocess.Popen[bytes]:
-    flags = [f"--job={name}", "--nproc-per-node=2", "--max-restarts=2", "--hang-timeout=6"]
+    flags = [
+        f"--job={name}",
+        "--nproc-per-node=2",
+        f"--max-restarts={0 if faults == 'none' else 2}",
+        "--hang-timeout=10",
+    ]
     script = [str(HERE / "with_faults.py"), faults, str(HERE / "train.py"), f"--checkpoint={checkpoint}"]
     return subprocess.Popen([*SUPERVISOR, "run", *flags, *script], stdout=subprocess.DEVNULL if quiet else None)
 
 
-def is_hanging() -> bool:
-    jobs = json.loads(subprocess.check_output([*SUPERVISOR, "status", "--json"]))["jobs"]
-    return any(job["job"] == JOB and "is idle" in "".join(job["waits"]) for job in jobs)
+def status() -> str:
+    return subprocess.run([*SUPERVISOR, "status", JOB], capture_output=True, text=True).stdout
 
 
 def largest_difference(first: Path, second: Path) -> float:
@@ -43,11 +46,10 @@ def main(folder: Path) -> int:
 
     announce("The same script again. Rank 1 will crash, and after the restart it will hang")
     job = train(JOB, "faults", folder / "recovered.pt")
-    while job.poll() is None and not is_hanging():
+    while "in wait_for_storage" not in (shown := status()) and job.poll() is None:
         time.sleep(1)
     announce(f"supervisor status {JOB}")
-    subprocess.run([*SUPERVISOR, "status", JOB], check=True)
-    print(flush=True)
+    print(shown, flush=True)
     if job.wait():
         return 1
 

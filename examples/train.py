@@ -89,6 +89,7 @@ def main() -> None:
             save_checkpoint(options.checkpoint, state)
             print(f"step {step}: loss {loss.item():.3f}, saved")
 
+    del parallel  # On Gloo, PyTorch can deadlock if the wrapper outlives its group.
     dist.destroy_process_group()
 
 

@@ -9,4 +9,4 @@ venv=.venv-${requirement//[^a-z0-9]/}
 "${PYTHON:-python3}" -m venv "$venv"
 "$venv/bin/pip" install --quiet --upgrade "$requirement" --editable '.[test]'
 "$venv/bin/python" -c 'import torch; print("torch", torch.__version__)'
-"$venv/bin/pytest" -n 3 --dist worksteal "$@"
+"$venv/bin/pytest" -n 4 --dist worksteal "$@"

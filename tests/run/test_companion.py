@@ -14,8 +14,11 @@ IDLE = ["--hang-timeout=2", f"--busy-timeout={NEVER}"]
 TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
 
 
-def wait_until_watched(sandbox, job):
-    job.wait_for(lambda: [each["state"] for each in sandbox.json("status")] == ["running"], "the attempt")
+def wait_until_watched(job, attempt=0):
+    def watched():
+        return job.report_path.exists() and (job.report["state"], job.report["attempt"]) == ("running", attempt)
+
+    job.wait_for(watched, f"attempt {attempt}")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -76,9 +79,9 @@ def test_a_stop_is_no_fault_and_a_long_save_is_left_to_torchrun(sandbox):
     )
     job = sandbox.agent("--shutdown-timeout=0", "--", *TWO_RANKS, script)
     job.wait_for_output("up", 2)
-    wait_until_watched(sandbox, job)
+    wait_until_watched(job)
     job.process.terminate()
-    job.wait_for(lambda: [each["state"] for each in sandbox.json("status")] == ["stopping"], "the stop")
+    job.wait_for(lambda: job.report["state"] == "stopping", "the stop")
     (sandbox.folder / "disk is back").touch()
 
     assert job.finish(1).stdout.count("saved") == 2  # torchrun's own status after SIGTERM is 1.
@@ -91,7 +94,7 @@ def test_training_goes_on_when_the_companion_dies(sandbox):
     )
     job = sandbox.agent("--", *TWO_RANKS, script)
     job.wait_for_output("up", 2)
-    wait_until_watched(sandbox, job)
+    wait_until_watched(job)
     job.process.kill()
     job.process.wait()
     (sandbox.folder / "go").touch()
@@ -120,7 +123,7 @@ def test_accelerate(sandbox):
 )
 def test_a_script_that_spawns_its_ranks(sandbox, method, fault, kind, words):
     job = sandbox.agent(*IDLE, "--", sys.executable, SCRIPTS / "spawns.py", method, fault)
-    wait_until_watched(sandbox, job)
+    wait_until_watched(job)
     (sandbox.folder / "go").touch()
     job.wait_for(lambda: job.process.poll() is not None, "the end")
 
@@ -131,9 +134,8 @@ def test_a_script_that_spawns_its_ranks(sandbox, method, fault, kind, words):
 def test_a_sweep_whose_rank_0_has_loaders_and_outlives_its_peers_is_left_alone(sandbox):
     job = sandbox.agent(*IDLE, "--", sys.executable, SCRIPTS / "sweep.py")
     for attempt in (0, 1):
-        expected = [("running", attempt)]
-        job.wait_for(lambda e=expected: [(j["state"], j["attempt"]) for j in sandbox.json("status")] == e, "the trial")
-        pids = [rank["pid"] for rank in sandbox.json("status")[0]["ranks"]]
+        wait_until_watched(job, attempt)
+        pids = [rank["pid"] for rank in job.report["ranks"]]
         job.wait_for_output("trial", 2 * attempt + 2)
         assert {f"trial {attempt} in {pid}" for pid in pids} <= set(job.stdout.splitlines()), job.log
         (sandbox.folder / f"go-{attempt}").touch()

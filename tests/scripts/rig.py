@@ -27,7 +27,11 @@ def ones(size=256, **options):
 
 def step(group=None):
     gradient = ones()
+    alone = (gradient._use_count(), sys.getrefcount(gradient))
     dist.all_reduce(gradient, group=group)
+    # Gloo's thread needs the GIL to let go of the tensor, and aborts the process if Python is shutting down by then.
+    while BACKEND == "gloo" and (gradient._use_count(), sys.getrefcount(gradient)) > alone:
+        time.sleep(0.001)
     return gradient[0].item()
 
 
@@ -39,9 +43,13 @@ def start(**options):
 
 
 def burn(seconds):
+    """With a third of a core, which is plainly work and leaves the rest to other tests."""
     end = time.monotonic() + seconds
     while time.monotonic() < end:
-        sum(range(10_000))
+        until = time.thread_time() + 0.002
+        while time.thread_time() < until:
+            sum(range(1000))
+        time.sleep(0.004)
 
 
 def say(text):

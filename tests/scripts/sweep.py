@@ -1,11 +1,14 @@
 """Rank 0 runs two trials, each with a new rank 1, and forks a loader as soon as it has a group."""
 
+import gc
 import multiprocessing
 import os
 import time
 
-import torch
-import torch.distributed as dist
+gc.disable()  # It takes a third of the time of the imports.
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
 
 
 def wait_for_file(name):

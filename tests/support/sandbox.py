@@ -20,17 +20,19 @@ SUPERVISOR = [sys.executable, "-m", "nccl_supervisor"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
 # Only a broken test ever waits this long.
-DEADLINE_S = 120
+DEADLINE_S = 150
 NEVER = "1h"
 
 
 def wait_for(condition, what, context=str):
     deadline = time.monotonic() + DEADLINE_S
-    while not (result := condition()):
-        if time.monotonic() > deadline:
+    while True:
+        asked_at = time.monotonic()
+        if result := condition():
+            return result
+        if asked_at > deadline:
             pytest.fail(f"gave up waiting for {what}\n{context()}")
-        time.sleep(0.05)
-    return result
+        time.sleep(min(0.05 + time.monotonic() - asked_at, 1))  # Some conditions run a command, and would take a core.
 
 
 def free_port():
