@@ -91,6 +91,11 @@ class EscortingAgent(Agent):
         for member in members:
             member.taken, attempt.ranks[member.rank.number] = True, member.rank
 
+    def _free_members(self) -> None:
+        """Those that live on are offered again."""
+        for member in self._members:
+            member.taken = member.tree.gone
+
     async def _start(self, attempt: Attempt) -> None:
         self._voice.report(whole=True)
 
@@ -104,8 +109,7 @@ class EscortingAgent(Agent):
 
     async def _tear_down(self, order: pb.Teardown, attempt: Attempt, gave_up: str = "") -> None:
         if order.leave_running:
-            for member in self._members:
-                member.taken = member.tree.gone
+            self._free_members()
             attempt.ranks.clear()
         await super()._tear_down(order, attempt, gave_up)
 

@@ -50,12 +50,14 @@ class Sidecar(EscortingAgent):
             raise LaunchError(f"cannot listen on {self._socket}: {error.strerror or error}") from None
         while True:
             await self._serve_job()
-            if self._voice.leaving:
+            if self._voice.leaving or not self._stopped_by:
                 self._forget()
-            if not self._exit_with_trainer:
+            if self._voice.leaving and self._exit_with_trainer and not self._stopped_by:
+                return 0
+            if self._voice.leaving:
                 await self._clock.until(lambda: bool(self._stopped_by) or self._trainer_is_present(), math.inf)
-            if self._stopped_by or self._exit_with_trainer:
-                return 128 + self._stopped_by if self._stopped_by else 0
+            if self._stopped_by:
+                return 128 + self._stopped_by
             hello = pb.Hello.FromString(self._first_hello.SerializeToString())
             hello.agent_id, hello.job.id = uuid.uuid4().hex[:12], uuid.uuid4().hex[:12]
             self._take_job(hello)
@@ -82,6 +84,9 @@ class Sidecar(EscortingAgent):
         super()._tick(now)
 
     def _obey(self, message: pb.SupervisorMessage) -> None:
+        if message.HasField("end") and not self._voice.leaving:  # The job was ended while we were away.
+            self._free_members()
+            self._exit_status = 0
         super()._obey(message)
         if message.HasField("start") or message.HasField("plan"):
             self._save()
@@ -95,8 +100,8 @@ class Sidecar(EscortingAgent):
 
     def _save(self) -> None:
         self._unsaved = False
-        if attempt := self._voice.attempt:
-            hello = base64.b64encode(self._voice.hello.SerializeToString()).decode()
+        if (attempt := self._voice.attempt) and not self._voice.leaving:
+            hello = base64.b64encode(self._voice.greeting().SerializeToString()).decode()
             workers = [member.hello for member in self._members]
             state = {"version": _STATE_VERSION, "hello": hello, "attempt": attempt.number, "workers": workers}
             draft = self._state_file.with_suffix(".draft")
@@ -119,6 +124,8 @@ class Sidecar(EscortingAgent):
         hello.job.id = kept.job.id
         kept.job.CopyFrom(hello.job)
         hello.CopyFrom(kept)
+        self._voice.keep(kept.report)
+        hello.ClearField("report")
         self._seat(members, attempt)
         self._voice.attempt, self._stage = attempt, Stage.RUNNING
         self._voice.stand(None)

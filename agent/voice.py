@@ -26,6 +26,7 @@ class Voice:
         self.look_id = 0  # Of the last look that is complete.
         self.loading_standbys = False
         self._standing: pb.AgentMessage | None = None  # Fenced or Ready, until the next order.
+        self._past: Report | None = None
         self._serials = itertools.count(time.monotonic_ns() // 1000)  # Above those of a sidecar that came before.
         self._news: set[Rank] = set()
 
@@ -36,12 +37,16 @@ class Voice:
 
     def keep(self, report: Report) -> None:
         """Only the past is of use to a new supervisor, and their evidence from one node is enough."""
-        kept = self.hello.report
-        kept.CopyFrom(
-            Report(id=report.id, started_at=report.started_at, attempts=report.attempts, incidents=report.incidents)
-        )
+        # A new message each time: protobuf frees nothing that has been copied into one until all of it goes.
+        kept = Report(id=report.id, started_at=report.started_at, attempts=report.attempts, incidents=report.incidents)
+        self._past = kept
         for incident in kept.incidents if self.hello.start.node_rank else ():
             incident.ClearField("evidence")
+
+    def greeting(self) -> pb.Hello:
+        greeting = pb.Hello(report=self._past)
+        greeting.MergeFrom(self.hello)
+        return greeting
 
     def stand(self, message: pb.AgentMessage | None) -> None:
         self._standing = message
@@ -76,7 +81,7 @@ class Voice:
         self.report(rank for rank in news if current.get(rank.number) is rank)
 
     def _greet(self) -> None:
-        self._send(pb.AgentMessage(hello=self.hello))
+        self._send(pb.AgentMessage(hello=self.greeting()))
         if self.leaving:
             self._send(pb.AgentMessage(leaving=self.leaving))
         if self._standing and self._standing.ready.gave_up:  # Before the deaths that it explains.

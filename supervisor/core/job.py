@@ -72,10 +72,8 @@ class Job(abc.ABC):
         if past:
             self._journal.inherit(past)
         if past and past.state in ENDED:
-            self.state, self._plan = (
-                past.state,
-                pb.Plan(state=past.state, exit_status=past.exit_status, text=past.ending),
-            )
+            self.state = past.state
+            self._plan = pb.Plan(state=past.state, exit_status=past.exit_status, text=past.ending)
 
     def handle(self, event: Event, now: float) -> list[Action]:
         before = self._milestones()

@@ -1,6 +1,5 @@
 """Each fault that users report, with real workers: its kind, its ranks, and the words that a person needs."""
 
-import importlib.metadata
 import os
 import re
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.sandbox import BACKENDS, NEVER, SCRIPTS
+from support.sandbox import BACKENDS, NEVER, SCRIPTS, TORCH_VERSION
 
 # A fault that can be proved must not wait for a timeout, nor an idle rank for the busy one.
 PROOF = [f"--hang-timeout={NEVER}", f"--busy-timeout={NEVER}"]
@@ -142,7 +141,7 @@ def test_the_culprits_traceback_is_printed_once(sandbox, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_torchfrtrace_reads_the_dumps_of_an_incident(sandbox, backend):
-    if backend == "gloo" and tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) < (2, 13):
+    if backend == "gloo" and TORCH_VERSION < (2, 13):
         pytest.skip("this torch's tool may not know Gloo")
     folder = only_incident(play(sandbox, "idle", backend, IDLE, 2).finish(1))["recorder_dumps"]
 

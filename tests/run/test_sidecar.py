@@ -140,7 +140,9 @@ def test_each_trainer_that_comes_is_a_job_of_its_own(sandbox, volumes):
         trainer.finish()
         sidecar.wait_for(lambda number=number: sidecar.stderr.count("succeeded") == number, "the job's end")
 
-    assert len(ids) == 2
+    sidecar.process.terminate()
+    sidecar.finish(128 + signal.SIGTERM)
+    assert (len(ids), (volumes / "s.state").exists()) == (2, False)
 
 
 def test_with_its_own_supervisor_a_new_sidecar_keeps_the_jobs_past(sandbox, volumes):

@@ -10,7 +10,9 @@ import pytest
 from torch.distributed.run import get_args_parser
 
 from nccl_supervisor.supervisor.cli.run import run
-from support.sandbox import DEADLINE_S, free_port
+from support.sandbox import DEADLINE_S, TORCH_VERSION, free_port
+
+like_ours = pytest.mark.skipif(TORCH_VERSION < (2, 13), reason="we follow the flags and defaults of torchrun 2.13")
 
 DUMP = """
 import json, os, sys
@@ -55,6 +57,7 @@ def parse(*arguments):
     ],
     ids=["defaults", "static", "c10d"],
 )
+@like_ours
 def test_workers_get_torchruns_environment(sandbox, flags, env, made_up):
     script = sandbox.script(DUMP)
     for name in ("ours", "theirs", "site"):
@@ -83,6 +86,7 @@ def test_workers_get_torchruns_environment(sandbox, flags, env, made_up):
         assert mine["customised"] == ("the user" if "PYTHONPATH" in env else None)
 
 
+@like_ours
 def test_every_flag_of_torchrun_is_known_with_its_default_and_variable():
     ours = {option: parameter for parameter in run.params for option in parameter.opts}
     for action in get_args_parser()._actions:
@@ -127,6 +131,7 @@ def test_a_flag_beats_its_variable(monkeypatch):
     ],
     ids=["redirects", "tee", "filter"],
 )
+@like_ours
 def test_log_flags_give_the_same_files_and_console(sandbox, flags):
     def files(name):
         [folder] = (sandbox.folder / name).glob("none_*")

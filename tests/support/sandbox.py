@@ -1,6 +1,7 @@
 """Runs the real `supervisor` command, with folders of its own so that no test sees another's jobs."""
 
 import contextlib
+import importlib.metadata
 import json
 import os
 import re
@@ -18,6 +19,7 @@ SCRIPTS = Path(__file__).parents[1] / "scripts"
 REPOSITORY = Path(__file__).parents[2]
 SUPERVISOR = [sys.executable, "-m", "nccl_supervisor"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+TORCH_VERSION = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
 # Only a broken test ever waits this long.
 DEADLINE_S = 150
