@@ -27,6 +27,7 @@ class LogSettings:
     folder: Path | None = None
     redirects: Mapping[int, Streams] = field(default_factory=dict)  # By local rank, like `tee`.
     tee: Mapping[int, Streams] = field(default_factory=dict)
+    prefix_template: str | None = None
     shown_ranks: frozenset[int] | None = None  # None: all.
     duplicate_filters: Mapping[Streams, list[str]] = field(default_factory=dict)
 

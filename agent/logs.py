@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import string
 import subprocess
 import tempfile
@@ -101,9 +102,9 @@ class Logs:
     def _line_sink(self, folder: Path, stream: Streams, local_rank: int, rank: int) -> Callable[[list[bytes]], None]:
         if not (self._is_teed(local_rank, stream) and self._is_shown(local_rank)):
             return lambda lines: None
-        template = self._launch.environment.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or "[${role_name}$local_rank]:"
+        template = self._settings.prefix_template or "[${role_name}$local_rank]:"
         prefix = string.Template(template).safe_substitute(
-            role_name=self._launch.role, local_rank=local_rank, rank=rank
+            role_name=self._launch.role, local_rank=local_rank, rank=rank, hostname=socket.gethostname()
         )
         needles = [os.fsencode(needle) for needle in self._settings.duplicate_filters.get(stream, [])]
 

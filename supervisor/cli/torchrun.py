@@ -29,6 +29,11 @@ def _flag(name: str, text: str, *, short: str | None = None, **settings: Any) ->
     return click.Option([*filter(None, [short]), f"--{name}"], help=text, **settings)
 
 
+def _no_completion(_context: click.Context, _flag: click.Parameter, shell: str | None) -> None:
+    if shell:
+        raise click.UsageError(f"--print-completion is torchrun's. Run: supervisor completion {shell}")
+
+
 FLAGS = [
     _flag("nnodes", "Number of nodes, or MIN:MAX.", default="1:1", metavar="N"),
     _flag("nproc-per-node", "Workers on this node: a number, gpu, cpu or auto.", default="1", metavar="N"),
@@ -54,6 +59,7 @@ FLAGS = [
     _flag("log-dir", "The folder for log files.", metavar="DIR"),
     _flag("redirects", "Send to files: 1 stdout, 2 stderr, 3 both, or 0:1,1:2.", short="-r", default="0", metavar="N"),
     _flag("tee", "Like --redirects, but also to the console.", short="-t", default="0", metavar="N"),
+    _flag("log-line-prefix-template", "The prefix under --tee, such as '${hostname}:${rank}: '.", metavar="TEXT"),
     _flag("local-ranks-filter", "Show only these local ranks on the console.", default="", metavar="RANKS"),
     _flag(
         "duplicate-stdout-filters", "Copy teed lines with one of these texts to a file.", default="", metavar="TEXTS"
@@ -73,6 +79,7 @@ FLAGS = [
     _flag("event-log-handler", "No effect.", metavar="NAME"),
     _flag("logs-specs", "No effect.", envvar=None, metavar="NAME"),
     _flag("numa-binding", "No effect.", envvar=None, metavar="MODE"),
+    _flag("print-completion", "Use `supervisor completion`.", envvar=None, metavar="SHELL", callback=_no_completion),
 ]
 
 _WITHOUT_EFFECT = {
@@ -132,6 +139,8 @@ def launch(
             folder=Path(flags["log_dir"]) if flags["log_dir"] else None,
             redirects=values.streams_by_rank("--redirects", flags["redirects"], workers),
             tee=values.streams_by_rank("--tee", flags["tee"], workers),
+            prefix_template=flags["log_line_prefix_template"]
+            or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"),
             shown_ranks=values.local_ranks(flags["local_ranks_filter"]),
             duplicate_filters={
                 Streams.STDOUT: values.filters(flags["duplicate_stdout_filters"]),

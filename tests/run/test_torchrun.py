@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -104,6 +105,15 @@ def test_flags_may_have_underscores_or_be_cut_short():
     assert parse("--nproc_per_node", "3")["nproc_per_node"] == parse("--nproc=3")["nproc_per_node"] == "3"
     assert parse("--hang_timeout=5m")["hang_timeout"] == 300
     assert (parse("-r3")["redirects"], parse("--nnode=1")["nnodes"]) == ("3", "1")
+
+
+def test_the_flags_that_came_with_torchrun_2_14(sandbox):
+    job = sandbox.run(
+        "--tee=1", "--log-dir=logs", "--log-line-prefix-template=${hostname}:${rank}: ", "--no-python", "echo", "hi"
+    )
+
+    assert job.stdout == f"{socket.gethostname()}:0: hi\n"
+    assert "supervisor completion zsh" in sandbox.command("run", "--print-completion=zsh").stderr
 
 
 def test_a_flag_beats_its_variable(monkeypatch):
