@@ -18,7 +18,7 @@ from launchers import HERE, OURS
 RANKS = 3
 KINDS = {"kill": "crash", "segfault": "crash", "raise": "crash", "leave": "exit", "lock": "hang", "gil": "hang"}
 KINDS |= {"stop": "hang", "wrong op": "mismatch", "crossed groups": "deadlock"}
-# What may be added between the soak's second quarter and its last. Incidents are kept, with 4 MiB of evidence.
+# What may be added between the soak's second quarter and its last. Incidents are kept, without evidence.
 ROOM = {"MiB": 16, "threads": 2, "files": 2, "processes": 0}
 
 

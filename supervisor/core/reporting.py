@@ -13,6 +13,7 @@ from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
 
 MAX_INCIDENTS = 1000
 MAX_EVIDENCE_RANKS = 16
+MAX_WITH_EVIDENCE = 16  # The last incidents. Every change of state copies and writes all that is kept.
 MAX_EVIDENCE_BYTES = 4 << 20  # For all of a job's incidents together.
 _MAX_WAITS_FOR = 16
 
@@ -79,6 +80,10 @@ def evidence(snapshot: Snapshot, blamed: Sequence[int]) -> Evidence:
 def make_room(incidents: list[Incident]) -> None:
     """Keep a report within its limits. The first incident is often the one that explains the rest, so it stays."""
     del incidents[1 : 1 + max(len(incidents) - MAX_INCIDENTS, 0)]
+    for index, old in enumerate(incidents[1:-MAX_WITH_EVIDENCE], 1):
+        if old.HasField("evidence"):
+            old.ClearField("evidence")
+            incidents[index] = Incident.FromString(old.SerializeToString())  # Clearing alone frees no memory.
     room = MAX_EVIDENCE_BYTES
     for incident in [*incidents[-1:], *incidents[:-1][:1], *reversed(incidents[1:-1])]:
         kept = incident.evidence.ranks

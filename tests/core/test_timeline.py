@@ -49,3 +49,9 @@ def test_old_spans_go_and_their_time_stays():
     timeline.add_to(report, [], 10 * (MAX_SPANS + 5))
 
     assert (len(report.attempts), report.training_s) == (MAX_SPANS, 9 * (MAX_SPANS + 5))
+
+
+def test_only_the_first_and_the_last_incidents_keep_their_evidence():
+    report = Cluster(*[{"rest": [Die()]}] * 20, max_restarts=19, max_backoff_s=0).run_to_end()
+
+    assert [bool(incident.evidence.ranks) for incident in report.incidents] == [True] + [False] * 3 + [True] * 16
