@@ -59,7 +59,7 @@ FLAGS = [
     _flag("log-dir", "The folder for log files.", metavar="DIR"),
     _flag("redirects", "Send to files: 1 stdout, 2 stderr, 3 both, or 0:1,1:2.", short="-r", default="0", metavar="N"),
     _flag("tee", "Like --redirects, but also to the console.", short="-t", default="0", metavar="N"),
-    _flag("log-line-prefix-template", "The prefix under --tee, such as '${hostname}:${rank}: '.", metavar="TEXT"),
+    _flag("log-line-prefix-template", "The prefix under --tee, such as '${rank}: '.", default="", metavar="TEXT"),
     _flag("local-ranks-filter", "Show only these local ranks on the console.", default="", metavar="RANKS"),
     _flag(
         "duplicate-stdout-filters", "Copy teed lines with one of these texts to a file.", default="", metavar="TEXTS"
