@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from support.nodes import finish_with_the_right_weights, verdicts, wait_until_training
-from support.sandbox import BACKENDS, NEVER, SCRIPTS, SUPERVISOR, TORCHRUN, free_port, wait_for
+from support.ports import reserved_port
+from support.sandbox import BACKENDS, NEVER, SCRIPTS, SUPERVISOR, TORCHRUN, wait_for
 
 IDLE = ["--hang-timeout=2", f"--busy-timeout={NEVER}"]
 TWO_RANKS = [*TORCHRUN, "--standalone", "--nproc-per-node=2"]
@@ -23,9 +24,9 @@ def wait_until_watched(job, attempt=0):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_two_nodes_under_torchrun_recover_from_a_kill_and_a_hang(sandbox, backend):
-    meeting = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=llama"]
+    meeting = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{reserved_port()}", "--rdzv-id=llama"]
     torchrun = [*TORCHRUN, *meeting, "--local-addr=127.0.0.1", "--max-restarts=2"]
-    ours = [*IDLE, f"--supervisor=127.0.0.1:{free_port()}"]
+    ours = [*IDLE, f"--supervisor=127.0.0.1:{reserved_port()}"]
     nodes = [sandbox.agent(*ours, "--", *torchrun, SCRIPTS / "resumable.py", "-", backend) for _ in range(2)]
     for attempt, fault in enumerate(["kill-0", "stick-1"]):
         wait_until_training(nodes, attempt)
@@ -107,7 +108,7 @@ def test_training_goes_on_when_the_companion_dies(sandbox):
 def test_accelerate(sandbox):
     script = sandbox.script("import os, time\nassert os.environ['RANK'] == '0', 'bad batch'\ntime.sleep(3600)\n")
     launch = [Path(sys.executable).with_name("accelerate"), "launch", "--multi_gpu", "--num_processes=2"]
-    job = sandbox.agent("--", *launch, f"--main_process_port={free_port()}", script).finish(1)
+    job = sandbox.agent("--", *launch, f"--main_process_port={reserved_port()}", script).finish(1)
 
     assert verdicts(job) == [("crash", [1])], job.log
     assert "raised AssertionError: bad batch" in job.acted_on[0]["summary"]

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from support.sandbox import SCRIPTS, free_port
+from support.ports import reserved_port
+from support.sandbox import SCRIPTS
 
 FAKE_GPUS = {"PYTHONPATH": str(SCRIPTS / "fake_nvml"), "CUDA_VISIBLE_DEVICES": "0,1"}
 
@@ -42,7 +43,7 @@ def test_a_node_that_has_waited_is_checked_again_before_it_starts(sandbox):
     flags = [
         "--nnodes=2",
         "--rdzv-backend=c10d",
-        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+        f"--rdzv-endpoint=127.0.0.1:{reserved_port()}",
         "--no-python",
         "sleep",
         "3600",

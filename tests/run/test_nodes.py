@@ -7,13 +7,14 @@ import socket
 import pytest
 
 from support.nodes import TRAINING, finish_with_the_right_weights, rank_of, verdicts, wait_until_training
-from support.sandbox import BACKENDS, free_port
+from support.ports import reserved_port
+from support.sandbox import BACKENDS
 
 ECHO = ["--no-python", "sh", "-c", "echo $RANK/$WORLD_SIZE $GROUP_RANK $MASTER_ADDR ${NCCL_SUPERVISOR_TOKEN:-no token}"]
 
 
 def c10d(host="127.0.0.1", nodes="2"):
-    return [f"--nnodes={nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint={host}:{free_port()}", "--rdzv-id=llama"]
+    return [f"--nnodes={nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint={host}:{reserved_port()}", "--rdzv-id=llama"]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -40,7 +41,7 @@ def test_static_ranks_are_honoured_and_the_wait_is_told(sandbox, host):
         socket.create_server((host.strip("[]"), 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         pytest.skip(f"this machine has no address {host}: {error}")
-    flags = ["--nnodes=2", "--nproc-per-node=2", f"--master-addr={host}", f"--master-port={free_port()}"]
+    flags = ["--nnodes=2", "--nproc-per-node=2", f"--master-addr={host}", f"--master-port={reserved_port()}"]
     env = {"NCCL_SUPERVISOR_TOKEN": "secret"}
     last = sandbox.start(*flags, "--node-rank=1", *ECHO, env=env)
     last.wait_for(lambda: "1 of 2 nodes have come" in last.stderr, "the count of nodes")

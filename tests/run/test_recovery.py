@@ -6,7 +6,8 @@ import sys
 
 import torch
 
-from support.sandbox import NEVER, REPOSITORY, SCRIPTS, free_port
+from support.ports import reserved_port
+from support.sandbox import NEVER, REPOSITORY, SCRIPTS
 
 
 def test_the_demo_trains_through_a_crash_and_a_hang(sandbox):
@@ -55,7 +56,7 @@ def test_each_attempt_has_a_fresh_store_that_outlives_rank_0(sandbox):
         "print('visits', store.add('visits', 1))\n"
         "sys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')\n"
     )
-    job = sandbox.run("--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}", script)
+    job = sandbox.run("--nproc-per-node=2", "--max-restarts=1", f"--master-port={reserved_port()}", script)
 
     assert job.stdout.splitlines() == ["visits 1", "visits 1"]
 

@@ -14,7 +14,8 @@ import yaml
 
 from nccl_supervisor.ncclext import presence
 from support.nodes import verdicts, wait_until_training
-from support.sandbox import NEVER, REPOSITORY, SCRIPTS, free_port, wait_for
+from support.ports import reserved_port
+from support.sandbox import NEVER, REPOSITORY, SCRIPTS, wait_for
 
 OWN_PIDS = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child", *["--map-root-user"] * (os.getuid() != 0)]
 JOB = next(yaml.safe_load_all((REPOSITORY / "deploy/kubernetes/sidecar/job.yaml").read_text()))["spec"]
@@ -66,7 +67,7 @@ def test_the_pods_of_the_manifest(sandbox, volumes, shares_pids):
     daemon = sandbox.serve(env={"NCCL_SUPERVISOR_TOKEN": "from-the-cluster"})
     names = {
         "nccl-supervisor:29450": daemon.address,
-        "(?<=--rdzv-endpoint=).*": f"127.0.0.1:{free_port()}",
+        "(?<=--rdzv-endpoint=).*": f"127.0.0.1:{reserved_port()}",
         "(?<=--nproc-per-node=).*": "1",
         "^train.py$": str(SCRIPTS / "resumable.py"),
     }

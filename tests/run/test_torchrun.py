@@ -11,7 +11,8 @@ import pytest
 from torch.distributed.run import get_args_parser
 
 from nccl_supervisor.supervisor.cli.run import run
-from support.sandbox import DEADLINE_S, TORCH_VERSION, free_port
+from support.ports import reserved_port
+from support.sandbox import DEADLINE_S, TORCH_VERSION
 
 like_ours = pytest.mark.skipif(TORCH_VERSION < (2, 13), reason="we follow the flags and defaults of torchrun 2.13")
 
@@ -64,7 +65,7 @@ def test_workers_get_torchruns_environment(sandbox, flags, env, made_up):
     for name in ("ours", "theirs", "site"):
         (sandbox.folder / name).mkdir()
     sandbox.script("OWNER = 'the user'", "site/sitecustomize.py")
-    flags = [flag.format(port=free_port()) for flag in flags]
+    flags = [flag.format(port=reserved_port()) for flag in flags]
     arguments = ["--role=mine", "-m", "--", "two words", ""]
 
     sandbox.run(*flags, script, "ours", *arguments, env=env)
@@ -155,7 +156,7 @@ def test_log_flags_give_the_same_files_and_console(sandbox, flags):
         "for fd, word in (1, 'apple'), (1, 'pear'), (2, 'error'):\n"
         "    os.write(fd, f'{word} {os.environ[\"RANK\"]}\\n'.encode())\n"
     )
-    shape = ["--nproc-per-node=3", f"--master-port={free_port()}", *flags]
+    shape = ["--nproc-per-node=3", f"--master-port={reserved_port()}", *flags]
     ours = sandbox.run(*shape, "--log-dir=ours", script)
     theirs = torchrun(sandbox, *shape, "--log-dir=theirs", script)
 

@@ -5,7 +5,6 @@ import importlib.metadata
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+
+from support.ports import reserved_port
 
 SCRIPTS = Path(__file__).parents[1] / "scripts"
 REPOSITORY = Path(__file__).parents[2]
@@ -35,11 +36,6 @@ def wait_for(condition, what, context=str):
         if asked_at > deadline:
             pytest.fail(f"gave up waiting for {what}\n{context()}")
         time.sleep(min(0.05 + time.monotonic() - asked_at, 1))  # Some conditions run a command, and would take a core.
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Launcher:
@@ -128,7 +124,7 @@ class Sandbox:
         return self.launchers[-1]
 
     def serve(self, *arguments, port=None, env=None, host="127.0.0.1"):
-        command = [*SUPERVISOR, "serve", f"--listen={host}:{port or 0}", *map(str, arguments)]
+        command = [*SUPERVISOR, "serve", f"--listen={host}:{port or reserved_port()}", *map(str, arguments)]
         self.launchers.append(daemon := Launcher(self, command, env or {}, {}))
         found = daemon.wait_for(lambda: re.search(r"listening on (\S+:(\d+))", daemon.stderr), "the daemon to listen")
         daemon.address, daemon.port = found[1], int(found[2])
