@@ -75,6 +75,10 @@ class Companion(EscortingAgent):
         else:
             super()._obey(message)
 
+    def _end(self, exit_status: int) -> None:
+        if self._voice.leaving:  # The command may outlive the supervisor's record of its job.
+            super()._end(exit_status)
+
     def _command_ended(self, status: int, ended: asyncio.Event) -> None:
         if self._process and self._stopped_by == signal.SIGTERM == -status:
             with contextlib.suppress(OSError):  # A shell script dies of it, and would leave its launcher training.

@@ -49,10 +49,6 @@ class EscortingAgent(Agent):
         if now - self._left_at >= (_FAREWELL_S if heard else _LONELY_FAREWELL_S) and not tearing_down:
             self._exit_status = 0
 
-    def _obey(self, message: pb.SupervisorMessage) -> None:
-        if not message.HasField("end") or self._voice.leaving:  # Our launcher may outlive the supervisor's record.
-            super()._obey(message)
-
     def _note_news(self, rank: Rank) -> None:
         super()._note_news(rank)
         self._note_arrivals()

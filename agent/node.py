@@ -167,8 +167,7 @@ class Agent(abc.ABC):
             self._voice.keep(message.report)
             self._surroundings.on_report(message.report)
         elif kind == "end":
-            self._exit_status = message.end.exit_status
-            self._clock.notify()
+            self._end(message.end.exit_status)
         elif kind == "start":
             if attempt is None or (message.attempt > attempt.number and attempt.over):
                 self._begin_attempt(Attempt(message.attempt, message.start, self._clock))
@@ -186,6 +185,10 @@ class Agent(abc.ABC):
             self._begin(Stage.ENDING, functools.partial(self._tear_down, message.teardown))
         elif kind == "stop":
             self._begin(Stage.ENDING, functools.partial(self._stop, message.stop.signal))
+
+    def _end(self, exit_status: int) -> None:
+        self._exit_status = exit_status
+        self._clock.notify()
 
     def _begin_attempt(self, attempt: Attempt) -> None:
         self._voice.begin(attempt)

@@ -12,7 +12,6 @@ import fcntl
 import json
 import math
 import os
-import uuid
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -22,6 +21,7 @@ from nccl_supervisor.agent.escorting import EscortingAgent
 from nccl_supervisor.agent.launch import LaunchError
 from nccl_supervisor.agent.node import Stage, Surroundings
 from nccl_supervisor.ncclext import presence
+from nccl_supervisor.proto.transport import new_id
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 
 _STATE_VERSION = 1
@@ -50,17 +50,24 @@ class Sidecar(EscortingAgent):
             raise LaunchError(f"cannot listen on {self._socket}: {error.strerror or error}") from None
         while True:
             await self._serve_job()
-            if self._voice.leaving or not self._stopped_by:
-                self._forget()
-            if self._voice.leaving and self._exit_with_trainer and not self._stopped_by:
-                return 0
-            if self._voice.leaving:
+            if self._handed_over:
+                break
+            self._forget()
+            if self._voice.leaving:  # Otherwise the supervisor had ended the job, and the trainer is a new one.
+                if self._exit_with_trainer:
+                    break
                 await self._clock.until(lambda: bool(self._stopped_by) or self._trainer_is_present(), math.inf)
             if self._stopped_by:
-                return 128 + self._stopped_by
+                break
             hello = pb.Hello.FromString(self._first_hello.SerializeToString())
-            hello.agent_id, hello.job.id = uuid.uuid4().hex[:12], uuid.uuid4().hex[:12]
+            hello.agent_id, hello.job.id = new_id(), new_id()
             self._take_job(hello)
+        return 128 + self._stopped_by if self._stopped_by else 0
+
+    @property
+    def _handed_over(self) -> bool:
+        """We were stopped in the middle of a job, which the next sidecar takes from the state file."""
+        return bool(self._stopped_by) and not self._voice.leaving
 
     def stop(self, number: int) -> None:
         self._stopped_by = number
@@ -84,13 +91,15 @@ class Sidecar(EscortingAgent):
         super()._tick(now)
 
     def _obey(self, message: pb.SupervisorMessage) -> None:
-        if message.HasField("end") and not self._voice.leaving:  # The job was ended while we were away.
-            self._free_members()
-            self._exit_status = 0
         super()._obey(message)
         if message.HasField("start") or message.HasField("plan"):
             self._save()
         self._unsaved |= message.HasField("report")
+
+    def _end(self, exit_status: int) -> None:
+        if not self._voice.leaving:  # The job was ended while we were away.
+            self._free_members()
+        super()._end(exit_status)
 
     def _printed_here(self, rank: int) -> bool:
         return False

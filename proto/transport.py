@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,11 @@ SERVER_OPTIONS = [
     ("grpc.server.max_pending_requests", 10_000),
     ("grpc.server.max_pending_requests_hard_limit", 20_000),
 ]
+
+
+def new_id() -> str:
+    """For a job or an agent."""
+    return uuid.uuid4().hex[:12]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from nccl_supervisor.ncclext.messages import SOCKET_VARIABLE
-from nccl_supervisor.proto.transport import MAX_NODES
+from nccl_supervisor.proto.transport import MAX_NODES, new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 from nccl_supervisor.supervisor.cli import job_flags, local_jobs, rendezvous, trust, values
 from nccl_supervisor.supervisor.cli.values import Duration, our_flag
@@ -85,7 +85,7 @@ def _socket_path(given: str | None) -> Path:
 
 
 def _job_spec(flags: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
-    job_id = job_flags.new_id()
+    job_id = new_id()
     named = re.search(r"\0--rdzv[-_]id[=\0]([^\0]+)", "\0".join(command))
     run_id = named[1] if named else os.environ.get("PET_RDZV_ID", "")
     if flags["supervisor"] and not (flags["job"] or run_id):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import signal
 import socket
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nccl_supervisor.proto.text import plain
-from nccl_supervisor.proto.transport import MAX_NAME, Endpoint
+from nccl_supervisor.proto.transport import MAX_NAME, Endpoint, new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobSpec
 from nccl_supervisor.supervisor.cli import addresses, local_jobs, monitoring, trust
 from nccl_supervisor.supervisor.cli.addresses import HostPort
@@ -59,10 +58,6 @@ def survive_warnings() -> None:
     """A scheduler's warning must not kill us while we start up. A handler, unlike SIG_IGN, is not inherited."""
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
-
-
-def new_id() -> str:
-    return uuid.uuid4().hex[:12]
 
 
 def job_spec(flags: Mapping[str, Any], job_id: str, default_name: str) -> JobSpec:

@@ -11,6 +11,7 @@ import click
 
 from nccl_supervisor.agent.launch import Launch
 from nccl_supervisor.proto.text import count_text
+from nccl_supervisor.proto.transport import new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 from nccl_supervisor.supervisor.cli import job_flags, rendezvous, torchrun, values
 from nccl_supervisor.supervisor.cli.values import Duration, our_flag
@@ -84,7 +85,7 @@ def _modules(text: str) -> tuple[str, ...]:
 
 
 def _job_spec(flags: Mapping[str, Any], script: str, meeting: rendezvous.Meeting) -> JobSpec:
-    job_id = job_flags.new_id()
+    job_id = new_id()
     stem = script.rpartition(".")[2] if flags["module"] else Path(script).stem
     run_id = "" if flags["rdzv_id"] == "none" or flags["standalone"] else flags["rdzv_id"]
     if meeting.max_nodes > 1 and flags["supervisor"] and not (flags["job"] or run_id):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import signal
-import uuid
 from pathlib import Path
 from typing import Any
 
 import click
 
+from nccl_supervisor.proto.transport import new_id
 from nccl_supervisor.supervisor.cli import local_jobs, monitoring, rendezvous, trust, values
 from nccl_supervisor.supervisor.cli.addresses import HostPort
 from nccl_supervisor.supervisor.server import history
@@ -66,7 +66,7 @@ def serve(listen: str, state_dir: str | None, **flags: Any) -> None:
             log.say(f"listening on {HostPort(address.host, bound)}{secured}; history in {path}")
             return 128 + await stopped.get()
 
-    with local_jobs.job_folder(uuid.uuid4().hex[:12], None) as folder:
+    with local_jobs.job_folder(new_id(), None) as folder:
         try:
             status = asyncio.new_event_loop().run_until_complete(run(folder))
         except ListenError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nccl_supervisor.proto.text import collective_text, plain, site_text, tensors_text
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Look, RankObservation
-from nccl_supervisor.supervisor.web.views import View, exit_text
+from nccl_supervisor.supervisor.web.views import View, ending_text
 
 
 def evidence(seen: RankObservation) -> View:
@@ -39,7 +39,7 @@ def _facts(seen: RankObservation) -> dict[str, str]:
 def _process(seen: RankObservation) -> str:
     if not seen.HasField("exit"):
         return "stopped" if seen.stopped else ""
-    return "gone, status unknown" if seen.exit.status_unknown else exit_text(seen.exit.status)
+    return "gone, status unknown" if seen.exit.status_unknown else ending_text(seen.exit.status)
 
 
 def _collective(collective: Collective) -> list[str]:

@@ -78,7 +78,7 @@ def rank(status: RankStatus) -> View:
     facts = {
         "state": _STATES[status.state],
         "pid": str(status.pid or ""),
-        "exit": exit_text(status.exit_status) if status.HasField("exit_status") else "",
+        "exit": ending_text(status.exit_status) if status.HasField("exit_status") else "",
         "collectives a second": "" if status.HasField("exit_status") else f"{status.collectives_per_s:.1f}",
         "waits for": ranks_text(status.waits_for) if status.waits_for else "",
         "at": _site(status),
@@ -87,7 +87,7 @@ def rank(status: RankStatus) -> View:
     return {"title": f"rank {status.rank} on {status.node}", "facts": [fact for fact in facts.items() if fact[1]]}
 
 
-def exit_text(status: int) -> str:
+def ending_text(status: int) -> str:
     return f"killed by {signal_text(-status)}" if status < 0 else f"exit status {status}"
 
 
