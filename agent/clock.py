@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 
@@ -16,7 +15,7 @@ class Clock:
     def __init__(self) -> None:
         self._read_at = time.monotonic()
         self._now = 0.0
-        self._changed = asyncio.Event()
+        self._sleepers: set[asyncio.Future[None]] = set()
 
     def now(self) -> float:
         read_at = time.monotonic()
@@ -26,14 +25,30 @@ class Clock:
 
     def notify(self) -> None:
         """Something has changed that a condition may depend on."""
-        self._changed.set()
-        self._changed = asyncio.Event()
+        for sleeper in self._sleepers:
+            _wake(sleeper)
 
     async def until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
         deadline = self.now() + timeout_s
         while not condition():
             if (left_s := deadline - self.now()) <= 0:
                 return False
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), min(left_s, TICK_S))
+            await self._sleep(min(left_s, TICK_S))
         return True
+
+    async def _sleep(self, seconds: float) -> None:
+        """Until `notify`, if that comes sooner. `asyncio.wait_for` would take four turns of the loop at every tick."""
+        loop = asyncio.get_running_loop()
+        sleeper = loop.create_future()
+        timer = loop.call_later(seconds, _wake, sleeper)
+        self._sleepers.add(sleeper)
+        try:
+            await sleeper
+        finally:
+            self._sleepers.remove(sleeper)
+            timer.cancel()
+
+
+def _wake(sleeper: asyncio.Future[None]) -> None:
+    if not sleeper.done():
+        sleeper.set_result(None)

@@ -28,10 +28,11 @@ def rooms(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc
             own = Path(path.lstrip("/"))
             for folder in (own, *own.parents):
                 with contextlib.suppress(OSError, ValueError, KeyError):  # No such level, or no limit.
-                    yield _room(cgroups / controllers / folder, *(_V1 if controllers else _V2))
+                    level, (limit, *usage) = cgroups / controllers / folder, _V1 if controllers else _V2
+                    if (total := int((level / limit).read_text())) < machine.total:  # Adding up the use is slow.
+                        yield Room(total - _used(level, *usage), total)
 
 
-def _room(folder: Path, limit: str, use: str, cache: str) -> Room:
-    total, used = int((folder / limit).read_text()), int((folder / use).read_text())
-    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    return Room(total - used + int(stats[cache]), total)
+def _used(level: Path, use: str, cache: str) -> int:
+    stats = dict(line.split() for line in (level / "memory.stat").read_text().splitlines())
+    return int((level / use).read_text()) - int(stats[cache])

@@ -46,7 +46,7 @@ def measure(launcher: str, fault: str, backend: str, ranks: int, folder: Path) -
     launched_at = time.monotonic()
     with launchers.running(words, folder, HF_HUB_OFFLINE="1") as job:
         launch_s = at("first step") - launched_at
-        time.sleep(1.5 * launch_s + 2 if launcher == OURS else 2)
+        launchers.wait_for_standbys(launch_s if launcher == OURS else 0)
         (folder / "go").touch()
         began_at = at("fault") + (timeout_s or 0)
         run = {"launch": launch_s, "downtime": at("first step again") - began_at}

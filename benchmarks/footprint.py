@@ -34,7 +34,7 @@ def measure(launcher: str, backend: str, ranks: int, folder: Path) -> None:
     began_at = time.monotonic()
     with launchers.running([*launchers.command(launcher, ranks), HERE / "jobs/ddp.py", backend, "-"], folder) as job:
         launchers.wait_for((folder / "first step").exists, job, folder)
-        time.sleep(1.5 * (time.monotonic() - began_at) + 2 if launcher == OURS else 2)  # For the standbys to load.
+        launchers.wait_for_standbys(time.monotonic() - began_at if launcher == OURS else 0)
         scripts = [each for each in job.children(recursive=True) if each.cmdline()[1] == "-u"]
         standbys = [each for each in scripts if "NCCL_SUPERVISOR_STANDBY_FD" in each.environ()]
         own = [each for each in launchers.tree(job) if each not in scripts]

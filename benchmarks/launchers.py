@@ -68,5 +68,10 @@ def wait_for(condition: Callable[[], object], process: psutil.Popen, folder: Pat
         time.sleep(0.1)
 
 
+def wait_for_standbys(launch_s: float) -> None:
+    """They load what the workers did, beside the training."""
+    time.sleep(1.5 * launch_s + 2)
+
+
 def spread(values: Sequence[float], unit: str = "s") -> str:
     return f"{statistics.median(values):6.2f} {unit} ({min(values):.2f} to {max(values):.2f})"

@@ -78,8 +78,9 @@ class Groups:
 
     @property
     def count(self) -> int:
-        """How many collectives have been issued."""
-        return sum(record.state.sequence_number for record in self._records.values() if record.state)
+        """How many collectives have been issued. One that NCCL is still connecting for does not count yet."""
+        issued = sum(record.state.sequence_number for record in self._records.values() if record.state)
+        return issued - sum(map(self._connecting, self._live))
 
     @property
     def watchdog_error(self) -> str:

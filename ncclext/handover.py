@@ -23,7 +23,8 @@ from nccl_supervisor.ncclext.recipe import Recorder
 
 # Native libraries read these as they load, unseen by us.
 _READ_NATIVELY = re.compile(
-    r"(OMP|KMP|GOMP|MKL|OPENBLAS|GOTO|NUMEXPR|NPY|DNNL|ONEDNN|ATEN|C10|GLOG|TORCH|PYTORCH|KINETO|LD|MALLOC|NCCL|HIP)_|CU"
+    r"CU|(OMP|KMP|GOMP|MKL|MKLDNN|OPENBLAS|GOTO|NUMEXPR|NPY|DNNL|ONEDNN|ATEN|C10|GLOG|TORCH|PYTORCH|KINETO|LD|MALLOC"
+    r"|NCCL|HIP|TRITON|PTXAS|NVRTC)_"
 )
 
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nccl_supervisor.ncclext import api, c10d, messages, procfs
+from nccl_supervisor.ncclext import api, c10d, messages, procfs, rhythm
 from nccl_supervisor.ncclext.channel import Channel, ClosedError
 from nccl_supervisor.ncclext.ending import ScriptEnd
 from nccl_supervisor.ncclext.fence import Fence
@@ -21,8 +21,6 @@ from nccl_supervisor.ncclext.observer import Observer
 if TYPE_CHECKING:
     from nccl_supervisor.ncclext.recipe import Recorder
 
-POLL_S = 0.1
-HEARTBEAT_S = 0.5
 _POLL_WHILE_SAVING_S = 0.01
 _LAST_WORDS_S = 3.0
 _LAST_WORDS: LookRequest = {"id": 0, "deep": True, "evidence": True, "locate": False}
@@ -58,7 +56,7 @@ class Monitor:
         self._closing = False
         self._last_words_on: object = (False, False)
         self._sent: object = None
-        self._heartbeat_due = 0.0
+        self._last_beat = 0
 
     @property
     def place(self) -> tuple[int, int] | None:
@@ -102,7 +100,8 @@ class Monitor:
 
     def _serve(self) -> None:
         while True:
-            orders = self._receive(POLL_S if self._fence_by is None else _POLL_WHILE_SAVING_S)
+            wait_s = rhythm.until_next_poll_s(time.time()) if self._fence_by is None else _POLL_WHILE_SAVING_S
+            orders = self._receive(wait_s)
             closing = self._closing
             if not self._fenced:
                 self._observer.poll()
@@ -115,7 +114,7 @@ class Monitor:
             if closing and not self._fenced:
                 break
         while self.channel.backed_up:
-            self.channel.receive(POLL_S)
+            self.channel.receive(rhythm.POLL_S)
 
     def _receive(self, timeout_s: float) -> list[AgentMessage]:
         try:
@@ -139,13 +138,13 @@ class Monitor:
         self.channel.send({"thread_id": threading.get_native_id(), "pause_s": api.pause_left_s()})
 
     def _report(self, closing: bool) -> None:
-        heartbeat = self._observer.heartbeat()
+        heartbeat, beat = self._observer.heartbeat(), rhythm.beat(time.time())
         reason = (self.end.ended, self.end.error is not None)
         if closing or reason != self._last_words_on:
             self._last_words_on = reason
             self._answer(_LAST_WORDS)
-        elif (_news(heartbeat) != self._sent or time.monotonic() >= self._heartbeat_due) and not self.channel.backed_up:
-            self._sent, self._heartbeat_due = _news(heartbeat), time.monotonic() + HEARTBEAT_S - POLL_S / 2
+        elif (_news(heartbeat) != self._sent or beat != self._last_beat) and not self.channel.backed_up:
+            self._sent, self._last_beat = _news(heartbeat), beat
             self.channel.send({"heartbeat": heartbeat})
             if self._recorder and heartbeat["collectives"] and (recipe := self._recorder.news()):
                 self.channel.send({"recipe": recipe})

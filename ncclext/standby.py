@@ -29,6 +29,8 @@ from nccl_supervisor.ncclext.recipe import Recorder
 
 _FIRST_TO_GO = "1000"
 _OOM_SCORE = "/proc/self/oom_score_adj"
+# Once and for all, as soon as anything asks whether CUDA is available.
+_READ_BY_THE_DRIVER = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
 
 class ColdError(Exception):
@@ -77,8 +79,7 @@ class _Standby:
                 self._check_sources()
             else:
                 raise ColdError("the agent has gone")
-            if _has_cuda_context():
-                raise ColdError("the imports use the GPU")
+            self._check_cuda()
             self._agent.send(STANDBY_READY.encode())
         variables = _read_json(files[0])
         os.environ.update(variables)
@@ -100,6 +101,12 @@ class _Standby:
             raise ColdError(f"the imports read {read[0]}, which changes with each attempt")
         if generator and generator != _generator_state():
             raise ColdError("the imports use torch's random numbers")
+
+    def _check_cuda(self) -> None:
+        if (contexts := _cuda_contexts()) is not None:
+            if any(contexts):
+                raise ColdError("the imports use the GPU")
+            self._handover.read.update(_READ_BY_THE_DRIVER)
 
     def _check_sources(self) -> None:
         for file in self._recipe["sources"]:
@@ -179,15 +186,17 @@ def _generator_state() -> list[int]:
     return torch.get_rng_state().tolist() if torch else []
 
 
-def _has_cuda_context() -> bool:
+def _cuda_contexts() -> list[bool] | None:
+    """Whether each device has one. None if the driver has not been set up, which asking does not change."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
-        return False
+        return None
     devices, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
-    driver.cuDeviceGetCount(ctypes.byref(devices))  # It fails, and so counts none, if CUDA has not been set up.
+    if driver.cuDeviceGetCount(ctypes.byref(devices)) != 0:
+        return None
+    contexts = []
     for device in range(devices.value):
         driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-        if active.value:
-            return True
-    return False
+        contexts.append(bool(active.value))
+    return contexts

@@ -19,6 +19,8 @@ device = "cuda" if backend == "nccl" else "cpu"
 timeout = datetime.timedelta(seconds=float(sys.argv[3])) if sys.argv[3:] else None
 dist.init_process_group(backend, timeout=timeout)
 other = dist.new_group() if fault == "deadlock" else None
+if other:
+    dist.all_reduce(torch.ones(1, device=device), group=other)  # NCCL connects at the first use.
 monitor = None
 if "FT_RANK_MONITOR_IPC_SOCKET" in os.environ:  # ft_launcher sees a hang only by the script's own heartbeats.
     from nvidia_resiliency_ext.fault_tolerance import RankMonitorClient

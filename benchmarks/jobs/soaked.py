@@ -20,6 +20,7 @@ device = "cuda" if sys.argv[1] == "nccl" else "cpu"
 plan, attempt = json.loads(Path("plan.json").read_text()), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 dist.init_process_group(sys.argv[1])
 world, other = dist.get_world_size(), dist.new_group()
+dist.all_reduce(torch.ones(1, device=device), group=other)  # NCCL connects at the first use.
 
 
 def gradient(weights: torch.Tensor, step: int, rank: int) -> torch.Tensor:
@@ -38,7 +39,7 @@ def go_wrong(fault: str, guilty: bool) -> None:
             "lock": threading.Event().wait,
             "gil": lambda: ctypes.PyDLL(None).sleep(3600),
             "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
-            "wrong op": lambda: dist.broadcast(probe, 0),
+            "wrong op": lambda: dist.broadcast(probe, (RANK + 1) % world),  # On NCCL the root would not wait.
             "crossed groups": lambda: dist.all_reduce(probe, group=other),
         }[fault]()
     else:

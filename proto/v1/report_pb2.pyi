@@ -264,7 +264,7 @@ class RankStatus(google.protobuf.message.Message):
     state: global___RankStatus.State.ValueType
     collectives_per_s: builtins.float
     exit_status: builtins.int
-    """The exit status, or minus the signal's number."""
+    """The exit status, or minus the signal's number. Unset if the rank raised an exception and was then killed."""
     @property
     def last_collective(self) -> nccl_supervisor.proto.v1.observation_pb2.Collective:
         """As of the last look, like `waits_for` and `site`. A status call takes a fresh one."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import signal
 from collections.abc import Sequence
 
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look, RankObservation
@@ -26,7 +27,7 @@ def add_ranks(report: Report, ranks: Sightings, diagnosis: Diagnosis | None, kil
         status = report.ranks.add(rank=rank, node=ranks.node_of(rank), pid=seen.pid, collectives_per_s=rate)
         if (look := ranks.looks.get(rank)) and look.collectives:
             status.last_collective.CopyFrom(look.collectives[-1])
-        if rank not in ranks.running:
+        if rank not in ranks.running and not _killed_after_raising(seen, ranks.looks.get(rank)):
             status.exit_status = seen.exit.status
         view = diagnosis.snapshot.ranks[rank] if diagnosis and rank in ranks.running else None
         # A large job is looked at in a sample. Of the other ranks the heartbeat is all that we have.
@@ -40,6 +41,11 @@ def add_ranks(report: Report, ranks: Sightings, diagnosis: Diagnosis | None, kil
                 status.site.CopyFrom(site)
         lost = bool(ranks.lost_at) and ranks.is_lost(rank)
         status.state = RankStatus.UNREACHABLE if lost else _state(seen, view, waiting=waiting, killed=rank in killed)
+
+
+def _killed_after_raising(seen: RankObservation, look: Look | None) -> bool:
+    """The signal is ours, and would pass for the cause."""
+    return seen.exit.status == -signal.SIGKILL and look is not None and look.HasField("error")
 
 
 def _state(seen: RankObservation, view: RankView | None, *, waiting: bool, killed: bool) -> RankStatus.State.ValueType:

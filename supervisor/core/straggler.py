@@ -20,10 +20,10 @@ from nccl_supervisor.supervisor.core.verdict import Verdict
 
 _SLICE_S = 0.9
 _SLICE_COLLECTIVES = 2
-_WINDOWS = (5, 15, 60)  # In slices. A plain straggler shows in the first, a slight one in the last.
+_WINDOWS = (5, 8, 15, 60)  # In slices. A plain straggler shows in the first, a slight one in the last.
 _POLLS_PER_SLICE = 10
 _MIN_GAP = 0.2
-_SIGMAS = 5.5  # Shares are sampled, and a job has a million windows a fortnight.
+_SIGMAS = 4.8  # Shares are sampled, and a job has a million windows a fortnight.
 
 _HINT = "Look for uneven batches, slow data, extra work such as logging, or a throttled GPU on that rank."
 
@@ -82,7 +82,8 @@ class StragglerWatch:
         first, last = self._totals[-1 - slices], self._totals[-1]
         shares = [total / slices for total in _minus(last.shares, first.shares)]
         rank, runner_up = heapq.nsmallest(2, range(len(shares)), key=shares.__getitem__)
-        noise = math.sqrt(0.5 / (slices * _POLLS_PER_SLICE))
+        # Ranks are sampled at the same instants. The gap is noisiest if they take turns to wait.
+        noise = math.sqrt(1 / (slices * _POLLS_PER_SLICE))
         if shares[runner_up] - shares[rank] < max(_MIN_GAP, _SIGMAS * noise) or rank in self._reported:
             return None
         self._reported.add(rank)

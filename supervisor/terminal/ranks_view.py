@@ -39,7 +39,8 @@ def suspicions(report: Report) -> dict[int, Suspicion]:
 
 def state_text(rank: RankStatus) -> str:
     state = RankStatus.State.Name(rank.state).lower()
-    return f"{state} ({exit_text(rank.exit_status)})" if rank.state == RankStatus.CRASHED else state
+    shows_how = rank.state == RankStatus.CRASHED and rank.HasField("exit_status")
+    return f"{state} ({exit_text(rank.exit_status)})" if shows_how else state
 
 
 def census_text(ranks: Iterable[RankStatus]) -> str:

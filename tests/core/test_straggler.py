@@ -4,14 +4,14 @@ from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat
 from nccl_supervisor.supervisor.core.straggler import StragglerWatch
 
 
-def reports(seconds, shares_at, moving_at=lambda second: True, ranks=4, seed=0):
+def reports(seconds, shares_at, moving_at=lambda second: True, ranks=4, seed=0, sampled=True):
     """Feeds a second at a time. Each share of time in collectives is sampled by ten polls, as in a worker."""
     rng, watch, found = random.Random(seed), StragglerWatch(), []
     beats = [Heartbeat(phase="TRAINING", collectives=1) for _ in range(ranks)]
     for second in range(seconds):
         for beat, share in zip(beats, shares_at(second), strict=True):
             beat.watched_s += 1
-            beat.in_collective_s += sum(rng.random() < share for _ in range(10)) / 10
+            beat.in_collective_s += sum(rng.random() < share for _ in range(10)) / 10 if sampled else share
             beat.collectives += 4 * moving_at(second)
         if verdict := watch.add(beats, lambda rank: "node-a"):
             found.append((second, verdict))
@@ -45,3 +45,13 @@ def test_two_slow_ranks_are_no_straggler():
 
 def test_sampling_noise_makes_none_in_hours():
     assert reports(20_000, lambda _: [0.5, 0.5], ranks=2) == []
+
+
+def test_ranks_that_take_turns_to_wait_make_none_in_hours():
+    rng = random.Random(1)
+
+    def turns(_):
+        first = sum(rng.random() < 0.5 for _ in range(10)) / 10
+        return [first, 1 - first]
+
+    assert reports(50_000, turns, ranks=2, sampled=False) == []

@@ -1,5 +1,7 @@
 """`supervisor agent -- COMMAND`, with the real launchers."""
 
+import os
+import pty
 import signal
 import sys
 from pathlib import Path
@@ -103,6 +105,51 @@ def test_training_goes_on_when_the_companion_dies(sandbox):
     wait_for(lambda: not job.processes(), "torchrun's end", lambda: job.log)
     assert job.stdout.count("finished") == 2
     assert "Traceback" not in job.stderr
+
+
+def test_ctrl_c_at_a_terminal_reaches_the_command_once(sandbox):
+    counts = sandbox.script(
+        "import signal, sys\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGUSR1})\n"
+        "print('up', flush=True)\n"
+        "while (got := signal.sigwaitinfo({signal.SIGINT, signal.SIGUSR1})).si_signo == signal.SIGINT:\n"
+        "    print('interrupted by', got.si_pid, flush=True)\n"
+    )
+    keyboard, terminal = pty.openpty()
+    job = sandbox.spawn("setsid", "--ctty", *SUPERVISOR, "agent", "--", sys.executable, counts, stdin=terminal)
+    job.wait_for_output("up")
+    os.write(keyboard, b"\x03")
+    job.wait_for_output(f"interrupted by {job.process.pid}")
+    job.process.send_signal(signal.SIGUSR1)
+
+    assert job.finish().stdout.count("interrupted") == 1
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_static_nodes_whose_daemon_is_replaced_and_then_names_a_crash(sandbox):
+    script = sandbox.script(
+        "import os, time\n"
+        "while not os.path.exists('go') or os.environ['RANK'] == '0':\n"
+        "    time.sleep(0.05)\n"
+        "raise ValueError('bad batch')\n"
+    )
+    daemon = sandbox.serve()
+    ours = [f"--supervisor={daemon.address}", "--job=llama", "--"]
+    torchrun = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={reserved_port()}"]
+    nodes = [sandbox.agent(*ours, *torchrun, f"--node-rank={rank}", script) for rank in range(2)]
+    wait_until_watched(nodes[0])
+    before = nodes[0].report
+    daemon.process.kill()
+    for node in nodes:
+        node.wait_for(lambda node=node: "training goes on" in node.stderr, "word of the outage")
+    sandbox.serve(port=daemon.port)
+    for node in nodes:
+        node.wait_for(lambda node=node: "answers again" in node.stderr, "the new daemon")
+    (sandbox.folder / "go").touch()
+
+    for node in nodes:
+        assert (verdicts(node.finish(1)), node.report["id"]) == ([("crash", [1])], before["id"]), node.log
 
 
 def test_accelerate(sandbox):

@@ -1,10 +1,10 @@
 """Each fault that users report, with real workers: its kind, its ranks, and the words that a person needs."""
 
+import importlib.metadata
 import os
 import re
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
@@ -146,9 +146,17 @@ def test_torchfrtrace_reads_the_dumps_of_an_incident(sandbox, backend):
     folder = only_incident(play(sandbox, "idle", backend, IDLE, 2).finish(1))["recorder_dumps"]
 
     assert sorted(os.listdir(folder)) == ["rank_0", "rank_1"]
-    found = sandbox.spawn(Path(sys.executable).with_name("torchfrtrace"), folder).finish()
+    [torchfrtrace] = importlib.metadata.distribution("torch").entry_points.select(name="torchfrtrace")
+    found = sandbox.spawn(sys.executable, "-m", torchfrtrace.module, folder).finish()
     for words in ("Not all ranks joining collective", "sequence number: 4", "missing ranks: {1}"):
         assert words in found.stdout + found.stderr, found.log
+
+
+def test_our_own_sigkill_does_not_pass_for_the_cause(sandbox):
+    job = sandbox.run(sandbox.script("import atexit, time\natexit.register(time.sleep, 3600)\n1 / 0"), status=1)
+
+    assert [(rank["state"], rank["exit_status"]) for rank in job.report["ranks"]] == [("crashed", None)]
+    assert "SIGKILL" not in sandbox.command("status", job.report["job"]).stdout
 
 
 def test_a_python_that_is_killed_under_a_wrapper(sandbox):

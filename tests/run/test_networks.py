@@ -24,7 +24,7 @@ class Network:
         self._ip(self._add("switch"), "link add bridge0 up type bridge")
 
     def start(self, number, *flags):
-        """Host 0 must start first, and has the supervisor."""
+        """Host 0 has the supervisor, and rank 0."""
         host = self._add(number)
         self._ip(f"{self._prefix}-switch", f"link add port{number} up master bridge0 type veth peer eth0 netns {host}")
         for command in ("link set lo up", "link set eth0 up", f"address add 10.77.0.{number + 1}/24 dev eth0"):
@@ -32,9 +32,7 @@ class Network:
         named = ["unshare", "--uts", "sh", "-c", f'hostname host{number} && exec "$@"', "-"]
         common = ["--rdzv-backend=c10d", f"--rdzv-endpoint=10.77.0.1:{PORT}", "--nnodes=2", "--node-timeout=3"]
         options = {"command": ["ip", "netns", "exec", host, *named, *SUPERVISOR], "env": {"GLOO_SOCKET_IFNAME": "eth0"}}
-        node = self._sandbox.start(*common, *flags, *TRAINING, **options)
-        node.wait_for(lambda: "starting 1 rank" in node.stderr, "the launcher")
-        return node
+        return self._sandbox.start(*common, *flags, *TRAINING, **options)
 
     def start_two(self, *flags):
         nodes = [self.start(number, *flags) for number in range(2)]
@@ -81,7 +79,7 @@ def network(sandbox):
 
 
 def test_power_loss_without_a_spare_fails_the_job_and_names_the_node(sandbox, network):
-    host, guest = network.start_two("--max-restarts=1", "--rdzv-conf=join_timeout=8")
+    host, guest = network.start_two("--max-restarts=1", "--rdzv-conf=join_timeout=20")  # It bounds the start too.
     network.cut(1, "everything")
     guest.process.kill()
 

@@ -45,7 +45,9 @@ def test_a_wheel_built_from_the_sdist_runs_a_job(sandbox):
     # Our dependencies come from the tests' own environment. A plain path leaves out its editable install.
     [site] = home.glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(str(Path(psutil.__file__).parents[1]))
-    job = sandbox.run("--max-restarts=1", sandbox.script(JOB), command=[home / "bin/supervisor"])
+    job = sandbox.run(
+        "--max-restarts=1", sandbox.script(JOB), command=[home / "bin/supervisor"], env={"PYTHONPATH": ""}
+    )
 
     assert {Path(line) for line in job.stdout.splitlines()} == {site / "nccl_supervisor/__init__.py"}
     assert "raised ValueError: first try" in job.acted_on[0]["summary"]

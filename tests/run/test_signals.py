@@ -1,11 +1,13 @@
 """Signals to the launcher, and what is left afterwards."""
 
+import contextlib
 import os
 import pty
 import select
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from support.sandbox import NEVER, SUPERVISOR, wait_for
@@ -88,7 +90,8 @@ def test_a_scheduler_that_signals_every_process_causes_no_incident(sandbox):
     job = sandbox.start("--nproc-per-node=2", "--max-restarts=3", sandbox.script("import os, time" + UNTIL_FINISH))
     job.wait_for_output("ready", 2)
     for process in reversed(job.processes()):
-        process.terminate()
+        with contextlib.suppress(psutil.NoSuchProcess):  # A reaper ends with its worker.
+            process.terminate()
 
     assert (job.finish(143).report["incidents"], job.report["attempt"]) == ([], 0)
 

@@ -131,6 +131,34 @@ def test_a_script_that_sets_other_variables_this_time_starts_over(sandbox, chang
     assert words in finish(sandbox, job).stderr
 
 
+@pytest.mark.parametrize("driver", ["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
+def test_an_import_that_sets_up_the_driver_does_not_keep_the_last_attempts_gpu(sandbox, driver):
+    sets_up = {
+        "real": "import torch; torch.cuda.is_available()",
+        "stand-in": "import ctypes, types\n"
+        "ctypes.CDLL = lambda *_, **__: types.SimpleNamespace(cuDeviceGetCount=lambda _: 0)",
+    }
+    sandbox.script(HEAVY + sets_up[driver], "heavy.py")
+    script = sandbox.script(
+        "import os, torch, torch.distributed as dist\n"
+        "seen, restarted = {}, os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\n"
+        "os.environ['CUDA_VISIBLE_DEVICES'] = '0,1' if restarted else '0'\n"
+        "import heavy\n"
+        "dist.init_process_group('gloo')\n"
+        "dist.barrier()\n"
+        "print('warm', heavy.LOADED_WITHOUT_SCRIPT)\n"
+        "while not os.path.exists('go'):\n"
+        "    heavy.time.sleep(0.05)\n"
+        "os._exit(not restarted)\n"
+    )
+    job = sandbox.start("--standby=auto", "--preload=heavy", "--max-restarts=1", script)
+    standbys(sandbox, job, 1)
+    (sandbox.folder / "go").touch()
+
+    assert job.finish().stdout.count("warm False") == 2
+    assert "sets another CUDA_VISIBLE_DEVICES" in job.stderr
+
+
 def test_a_standby_that_died_is_replaced_and_one_that_is_not_ready_is_waited_for(sandbox):
     prepare(sandbox)
     (sandbox.folder / "slow").touch()
@@ -189,6 +217,20 @@ def test_imports_that_cannot_be_done_ahead(sandbox, line, words):
     job.wait_for(lambda: not psutil.pid_exists(pid), "the standby's end")
 
     assert finish(sandbox, job).stdout.count("first line") == 1
+
+
+@pytest.mark.gpu
+def test_a_warm_start_finds_the_memory_of_the_last_attempt_free(sandbox):
+    """Takes 60% of the GPU, so that two attempts cannot hold theirs at once."""
+    prepare(sandbox)
+    takes = "kept = torch.empty(int(torch.cuda.mem_get_info()[1] * 0.6), dtype=torch.uint8, device=DEVICE)\n"
+    sandbox.script((SCRIPTS / "warm.py").read_text().replace("dist.init_", f"{takes}dist.init_"), "warm.py")
+    job = start(sandbox, backend="nccl")
+    standbys(sandbox, job, 1)
+    kill(sandbox)
+
+    assert [start["warm"] for start in seen(job, 2)] == [False, True]
+    assert len(finish(sandbox, job).acted_on) == 1
 
 
 def test_little_free_memory(sandbox):

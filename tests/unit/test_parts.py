@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import types
 import typing
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nccl_supervisor.agent import oom
-from nccl_supervisor.ncclext import entries, errors, messages
+from nccl_supervisor.ncclext import c10d, entries, errors, groups, messages, rhythm
 from nccl_supervisor.proto.text import plain, ranges_text
 from nccl_supervisor.proto.v1 import observation_pb2
 from nccl_supervisor.proto.v1.report_pb2 import Report
@@ -46,6 +47,40 @@ def test_a_workers_messages_mirror_the_protocol(name):
     assert set(typing.get_type_hints(getattr(messages, name))) == set(
         getattr(observation_pb2, name).DESCRIPTOR.fields_by_name
     )
+
+
+def polls(start, count, work_s):
+    at = [start]
+    for _ in range(count):
+        at.append(at[-1] + work_s + rhythm.until_next_poll_s(at[-1] + work_s))
+    return at[1:]
+
+
+def test_ranks_that_start_apart_poll_together_ten_times_a_second_with_two_heartbeats():
+    early, late = polls(1.8e9, 1000, work_s=0.0001), polls(1.8e9 + 7.777, 100, work_s=0.004)
+
+    assert {round(at, 4) for at in late} <= {round(at, 4) for at in early}
+    assert early[-1] - early[0] == pytest.approx(100, abs=0.2)
+    assert len({rhythm.beat(at) for at in early}) == pytest.approx(200, abs=1)
+
+
+@pytest.mark.parametrize("step_s", [0.02, 0.05, 0.1])
+def test_polls_do_not_lock_on_to_a_steady_step(step_s):
+    in_first_half = [at % step_s < step_s / 2 for at in polls(1.8e9, 1000, work_s=0.001)]
+
+    assert sum(in_first_half) == pytest.approx(500, abs=60)
+
+
+def test_a_collective_counts_once_nccl_has_connected():
+    info, recorded = c10d.GroupInfo("nccl", "0", "", [0, 1], None, recorder_id=7), {}
+    torch = types.SimpleNamespace(groups=lambda: [c10d.GroupState(info, 1, 600, "")], counters=lambda _: recorded)
+    watched, counts = groups.Groups(torch), []
+    for _ in range(2):
+        watched.poll()
+        counts.append(watched.count)
+        recorded = {"7": {}}
+
+    assert counts == [0, 1]
 
 
 def entry(name, seq, p2p_seq, *, retired, sizes=([4],)):
