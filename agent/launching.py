@@ -6,6 +6,7 @@ import functools
 import signal
 
 from nccl_supervisor.agent.attempt import KILL_S, Attempt
+from nccl_supervisor.agent.crowding import Crowding
 from nccl_supervisor.agent.health import GpuHealth, unfitness
 from nccl_supervisor.agent.launch import UNFIT_STATUS, Launch, LaunchError
 from nccl_supervisor.agent.logs import Logs
@@ -28,6 +29,7 @@ class LaunchingAgent(Agent):
         self._health = GpuHealth(launch.environment)
         self._store = StoreHost(launch, self._store_died)
         self._spawner = Spawner(launch, hello.job.max_restarts, surroundings.folder, logs, self._console, self._clock)
+        self._crowding = Crowding()
         self._checked_at = self._tended_at = 0.0
 
     async def is_fit(self) -> bool:
@@ -63,7 +65,8 @@ class LaunchingAgent(Agent):
             self._tended_at = now
             if not self._busy:
                 self._spawner.tend_standbys(self._voice.attempt)
-            self._voice.loading_standbys = self._spawner.standbys.loading
+            beside_standbys = [rank.tree.pid for rank in self._ranks] if self._spawner.standbys.loading else []
+            self._voice.slowed_by_standbys = self._crowding.since_last_call(beside_standbys, now)
 
     def _begin_attempt(self, attempt: Attempt) -> None:
         if self._voice.leaving is None:

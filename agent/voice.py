@@ -24,7 +24,7 @@ class Voice:
         self.attempt: Attempt | None = None
         self.leaving: pb.Leaving | None = None
         self.look_id = 0  # Of the last look that is complete.
-        self.loading_standbys = False
+        self.slowed_by_standbys = False
         self._standing: pb.AgentMessage | None = None  # Fenced or Ready, until the next order.
         self._past: Report | None = None
         self._serials = itertools.count(time.monotonic_ns() // 1000)  # Above those of a sidecar that came before.
@@ -71,7 +71,7 @@ class Voice:
             if size >= _MAX_BATCH_BYTES or index == len(ranks):
                 look_id = self.look_id if index == len(ranks) else 0
                 observations = pb.Observations(ranks=batch, look_id=look_id, serial=next(self._serials))
-                observations.loading_standbys = self.loading_standbys
+                observations.slowed_by_standbys = self.slowed_by_standbys
                 self._send(pb.AgentMessage(observations=observations))
                 batch, size = [], 0
 

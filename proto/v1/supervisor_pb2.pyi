@@ -207,13 +207,13 @@ class Observations(google.protobuf.message.Message):
     RANKS_FIELD_NUMBER: builtins.int
     LOOK_ID_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
-    LOADING_STANDBYS_FIELD_NUMBER: builtins.int
+    SLOWED_BY_STANDBYS_FIELD_NUMBER: builtins.int
     look_id: builtins.int
     """The last LookRequest that the node has finished answering."""
     serial: builtins.int
     """Counts this agent's messages, so that one from a broken stream cannot replace a newer one."""
-    loading_standbys: builtins.bool
-    """The node's standbys are loading, which may slow its ranks."""
+    slowed_by_standbys: builtins.bool
+    """The node's standbys are loading, and a rank has to wait for a core."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.observation_pb2.RankObservation]: ...
     def __init__(
@@ -222,9 +222,9 @@ class Observations(google.protobuf.message.Message):
         ranks: collections.abc.Iterable[nccl_supervisor.proto.v1.observation_pb2.RankObservation] | None = ...,
         look_id: builtins.int = ...,
         serial: builtins.int = ...,
-        loading_standbys: builtins.bool = ...,
+        slowed_by_standbys: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["loading_standbys", b"loading_standbys", "look_id", b"look_id", "ranks", b"ranks", "serial", b"serial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["look_id", b"look_id", "ranks", b"ranks", "serial", b"serial", "slowed_by_standbys", b"slowed_by_standbys"]) -> None: ...
 
 global___Observations = Observations
 

@@ -26,7 +26,7 @@ class Sightings:
         self.ending: set[int] = set()  # In interpreter shutdown for a second or more.
         self.failed: set[int] = set()
         self.signalled: set[int] = set()  # Told to stop by another launcher.
-        self.loading_standbys: set[int] = set()  # By place.
+        self.slowed_by_standbys: set[int] = set()  # By place.
         self.lost_at: dict[int, float] = {}  # By place.
         self.changed = False  # In a way that the report shows. The reader resets it.
         self.held_until = -math.inf
@@ -64,7 +64,7 @@ class Sightings:
 
     def observe(self, place: int, observations: Observations, now: float) -> None:
         own, serial = self.layout.ranks_of(place), observations.serial
-        _keep(self.loading_standbys, place, observations.loading_standbys)
+        _keep(self.slowed_by_standbys, place, observations.slowed_by_standbys)
         for seen in observations.ranks:
             if (rank := seen.rank) in own:
                 has_look = seen.HasField("look")

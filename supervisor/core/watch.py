@@ -151,7 +151,7 @@ class Watch:
         if now >= self._next_sweep_at:
             self._next_sweep_at = now + self._sweep_every_s
             self.sightings.excuse_if_suspended(now)
-            if self.sightings.loading_standbys:
+            if self.sightings.slowed_by_standbys:
                 self._stragglers.forget()
             else:
                 heartbeats = [seen.heartbeat for seen in self.sightings.seen.values()]

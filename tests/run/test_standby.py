@@ -173,6 +173,17 @@ def test_a_standby_that_died_is_replaced_and_one_that_is_not_ready_is_waited_for
     assert len(finish(sandbox, job).acted_on) == 1
 
 
+def test_a_straggler_is_reported_while_the_standbys_still_load(sandbox):
+    prepare(sandbox)
+    (sandbox.folder / "slow").touch()
+    sandbox.script((SCRIPTS / "warm.py").read_text().replace("sleep(0.05)", "sleep(0.25 * RANK)"), "warm.py")
+    job = start(sandbox, "--nproc-per-node=2")
+    standbys(sandbox, job, 2)
+    job.wait_for(lambda: "straggler: rank 1" in job.stderr, "the straggler's report")
+
+    assert finish(sandbox, job).acted_on == []
+
+
 def test_a_second_fault_before_the_standby_answers(sandbox):
     prepare(sandbox)
     job = start(sandbox, "--max-restarts=2")

@@ -6,6 +6,7 @@ import types
 import pytest
 
 from nccl_supervisor.agent import memory, recorder
+from nccl_supervisor.agent.crowding import Crowding
 from nccl_supervisor.agent.solitude import Solitude
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
@@ -31,6 +32,27 @@ def test_the_limit_of_a_cgroup_above_ours_counts(tmp_path, membership, folder, n
         (level / "memory.stat").write_text(f"anon 5\n{names[2]} 300\n")
 
     assert list(memory.rooms(tmp_path, tmp_path / "membership"))[1:] == [(400, 1000)]
+
+
+@pytest.mark.parametrize(("queued", "crowded"), [(1, True), (2, True), (3, False)], ids=["worker", "child", "other"])
+def test_crowding_is_a_worker_or_its_child_waiting_for_a_core(tmp_path, queued, crowded):
+    (tmp_path / "1/task/1").mkdir(parents=True)
+    (tmp_path / "1/task/1/children").write_text("2 ")
+    crowding, answers = Crowding(tmp_path), []
+    for second in (1, 2):
+        for pid in (1, 2, 3):
+            (tmp_path / str(pid)).mkdir(exist_ok=True)
+            share = 0.5 if pid == queued else 0.1
+            (tmp_path / f"{pid}/schedstat").write_text(f"5 {int((100 + share * second) * 1e9)} 7\n")
+        answers.append(crowding.since_last_call([1], second))
+
+    assert answers == [False, crowded]
+
+
+def test_without_the_kernels_account_crowding_is_more_processes_than_cores(tmp_path):
+    cores = len(os.sched_getaffinity(0))
+
+    assert [Crowding(tmp_path).since_last_call(range(count), 1) for count in (cores // 2, cores)] == [False, True]
 
 
 def test_only_the_newest_dumps_are_kept_and_nothing_else_is_removed(tmp_path):
