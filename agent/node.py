@@ -9,6 +9,7 @@ import abc
 import asyncio
 import enum
 import functools
+import gc
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Report
 _REPORT_EVERY_S = 1.0
 _ATTACH_S = 10.0
 _CLOSE_S = 3.0
+_COLLECT_AFTER_S = 2.0  # Once a warm restart is over.
 
 
 class Stage(enum.IntEnum):
@@ -191,6 +193,8 @@ class Agent(abc.ABC):
         self._clock.notify()
 
     def _begin_attempt(self, attempt: Attempt) -> None:
+        if self._voice.attempt:  # Its ranks hold their evidence in cycles, and the collector seldom runs by itself.
+            asyncio.get_running_loop().call_later(_COLLECT_AFTER_S, gc.collect)
         self._voice.begin(attempt)
         self._enter(Stage.RUNNING, self._start, attempt)
 

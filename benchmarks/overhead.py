@@ -1,9 +1,10 @@
 """Step time while healthy, beside torchrun, with a 95% confidence interval.
 
-    python benchmarks/overhead.py [--backend nccl --ranks 1] [--load tiny] [--launches 8] [--turns 20]
+    python benchmarks/overhead.py [--backend nccl] [--load tiny] [--launches 6] [--turns 100]
 
-A machine's speed drifts by more than the effect. So the jobs are alive together and take turns of half a second,
-while every process of the others is stopped. One launch can be luckier than another, so the interval is over launches.
+A machine's speed drifts by more than the effect. So the jobs are alive together and take turns of a second, while
+every process of the others is stopped. A turn holds all of our periodic work, so the rounds that the machine disturbed
+most can be left out: a tenth at each end. One launch can be luckier than another, so the interval is over launches.
 """
 
 import argparse
@@ -19,24 +20,28 @@ from pathlib import Path
 import launchers
 from launchers import HERE, OURS
 
-TURN_S = 0.5
+TURN_S = 1.0
 WARM_UP_STEPS = 20
 # Student's t for 95%, by degrees of freedom.
 T = {1: 12.71, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 15: 2.13, 30: 2.04}
 
 
-def step_times_s(variants: dict[str, tuple[str, dict[str, str]]], options: argparse.Namespace) -> dict[str, float]:
+def step_times_s(
+    variants: dict[str, tuple[str, dict[str, str]]], options: argparse.Namespace
+) -> dict[str, list[float]]:
+    """Of each variant, turn by turn."""
+    launched_at = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         jobs, folders = {}, {name: Path(scratch, name) for name in variants}
         for name in random.sample(list(variants), len(variants)):
             launcher, variables = variants[name]
-            words = [*launchers.command(launcher, options.ranks, restarts=0), HERE / "jobs/steps.py"]
+            words = [*launchers.command(launcher, options.ranks), HERE / "jobs/steps.py"]
             started = launchers.running([*words, options.backend, options.load], folders[name], **variables)
             jobs[name] = stack.enter_context(started)
-        trees = {}
         for name, job in jobs.items():
             launchers.wait_for(lambda name=name: len(_step_ends(folders[name])) > WARM_UP_STEPS, job, folders[name])
-            trees[name] = launchers.tree(job)
+        launchers.wait_for_standbys(time.monotonic() - launched_at)
+        trees = {name: launchers.tree(job) for name, job in jobs.items()}
         for process in itertools.chain(*trees.values()):
             process.suspend()
         turns: dict[str, list[tuple[float, float]]] = {name: [] for name in variants}
@@ -49,7 +54,8 @@ def step_times_s(variants: dict[str, tuple[str, dict[str, str]]], options: argpa
                 turns[name].append((began_at, time.monotonic()))
                 for process in trees[name]:
                     process.suspend()
-        return {name: _mean_step_s(_step_ends(folders[name]), turns[name]) for name in variants}
+        ends = {name: _step_ends(folders[name]) for name in variants}
+        return {name: [_mean_step_s(ends[name], *turn) for turn in turns[name]] for name in variants}
 
 
 def _step_ends(folder: Path) -> list[float]:
@@ -57,20 +63,27 @@ def _step_ends(folder: Path) -> list[float]:
     return list(map(float, path.read_text().split("\n")[:-1])) if path.exists() else []
 
 
-def _mean_step_s(ends: list[float], turns: list[tuple[float, float]]) -> float:
+def _mean_step_s(ends: list[float], began_at: float, ended_at: float) -> float:
     """Of the steps that lie wholly within a turn. A mean, since a median would hide a cost that comes now and then."""
-    inside = ([end for end in ends if began_at < end < ended_at] for began_at, ended_at in turns)
-    return statistics.fmean(later - earlier for turn in inside for earlier, later in itertools.pairwise(turn))
+    inside = [end for end in ends if began_at < end < ended_at]
+    return (inside[-1] - inside[0]) / (len(inside) - 1) if len(inside) > 1 else ended_at - began_at
+
+
+def _cost_percent(own: list[float], torchruns: list[float]) -> float:
+    ratios = sorted(math.log(mine / theirs) for mine, theirs in zip(own, torchruns, strict=True))
+    tenth = len(ratios) // 10
+    return 100 * math.expm1(statistics.fmean(ratios[tenth : len(ratios) - tenth]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend", default="gloo", choices=["gloo", "nccl"])
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--ranks", type=int, help="2 on Gloo; 1 on NCCL, where ranks that share a GPU slow each other")
     parser.add_argument("--load", default="gpt", choices=["gpt", "tiny"], help="a tiny step is 100 all-reduces")
-    parser.add_argument("--launches", type=int, default=8)
-    parser.add_argument("--turns", type=int, default=20)
+    parser.add_argument("--launches", type=int, default=6)
+    parser.add_argument("--turns", type=int, default=100)
     options = parser.parse_args()
+    options.ranks = options.ranks or (1 if options.backend == "nccl" else 2)
     if options.launches < 2:
         parser.error("an interval needs two launches or more")
     variants = {"torchrun": ("torchrun", {}), OURS: (OURS, {})}
@@ -79,9 +92,10 @@ def main() -> None:
     launches = [step_times_s(variants, options) for _ in range(options.launches)]
     t = T[max(freedom for freedom in T if freedom < len(launches))]
     for name in variants:
-        costs = [100 * (times[name] / times["torchrun"] - 1) for times in launches]
+        costs = [_cost_percent(times[name], times["torchrun"]) for times in launches]
         cost = f"  {statistics.fmean(costs):+.2f}% ± {t * statistics.stdev(costs) / math.sqrt(len(costs)):.2f}%"
-        step_ms = 1000 * statistics.fmean(times[name] for times in launches)
+        step_ms = 1000 * statistics.median(step_s for times in launches for step_s in times[name])
+        cost += f" (by launch: {', '.join(f'{each:+.2f}' for each in costs)})"
         print(f"{name:26}{step_ms:8.3f} ms a step{cost * (name != 'torchrun')}")
 
 

@@ -19,7 +19,7 @@ RANKS = 3
 KINDS = {"kill": "crash", "segfault": "crash", "raise": "crash", "leave": "exit", "lock": "hang", "gil": "hang"}
 KINDS |= {"stop": "hang", "wrong op": "mismatch", "crossed groups": "deadlock"}
 # What may be added between the soak's second quarter and its last. Incidents are kept, without evidence.
-ROOM = {"MiB": 16, "threads": 2, "files": 2, "processes": 0}
+ROOM = {"MiB": 3, "threads": 2, "files": 2, "processes": 0}
 
 
 def sample(job: psutil.Process) -> dict[str, float]:
