@@ -26,7 +26,7 @@ test-torch:
 stubs:
 	scripts/stubs.sh
 
-# About 45 minutes on two cores. docs/benchmarks.md has the commands for a GPU.
+# About an hour on two cores. docs/benchmarks.md has the commands for a GPU.
 bench: .venv/.test
 	$(BIN)/python benchmarks/downtime.py --chart docs/downtime.svg
 	$(BIN)/python benchmarks/overhead.py
