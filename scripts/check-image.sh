@@ -10,7 +10,7 @@ trap '[ -z "$daemon" ] || kill "$daemon"; rm -rf "$work"' EXIT
 unset PYTHONPATH "${!NCCL_SUPERVISOR_@}"
 
 mkdir "$work/build"
-sed -n 's/^!//p' .dockerignore | xargs cp -a --target-directory="$work/build"
+sed -n 's/^!//p' .dockerignore | xargs cp -a --parents --target-directory="$work/build"
 steps=$(sed -n '/^FROM .* AS build$/,/^FROM /p' deploy/Dockerfile | sed -z 's/\\\n//g' | sed -n 's/^RUN //p')
 cd "$work/build"
 while read -r step; do

@@ -1,5 +1,6 @@
 """The built package, away from the checkout."""
 
+import re
 import subprocess
 import sys
 import venv
@@ -49,7 +50,8 @@ def test_a_wheel_built_from_the_sdist_runs_a_job(sandbox):
         "--max-restarts=1", sandbox.script(JOB), command=[home / "bin/supervisor"], env={"PYTHONPATH": ""}
     )
 
-    assert {Path(line) for line in job.stdout.splitlines()} == {site / "nccl_supervisor/__init__.py"}
+    loaded = {Path(line) for line in job.stdout.splitlines() if line.endswith(".py")}  # Gloo 2.9 prints too.
+    assert loaded == {site / "nccl_supervisor/__init__.py"}
     assert "raised ValueError: first try" in job.acted_on[0]["summary"]
 
     # The .pth file loads ncclext into a Python that we have not started, and only on request.
@@ -57,3 +59,12 @@ def test_a_wheel_built_from_the_sdist_runs_a_job(sandbox):
     for env, expected in [({}, "False"), ({"NCCL_SUPERVISOR_SOCKET": "absent.sock"}, "True")]:
         result = sandbox.spawn(*loaded, env=env).finish()
         assert (result.stdout.strip(), result.stderr) == (expected, "")
+
+
+def test_the_images_build_context_is_enough_for_the_wheel(tmp_path):
+    admitted = re.findall("^!(.*)", (REPOSITORY / ".dockerignore").read_text(), re.M)
+    subprocess.run(["cp", "-a", "--parents", *admitted, tmp_path], cwd=REPOSITORY, check=True)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", tmp_path]
+    result = subprocess.run(build, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stdout + result.stderr
