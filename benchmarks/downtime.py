@@ -7,6 +7,7 @@ The launchers take turns, so that all meet the same machine. The fault comes onc
 
 import argparse
 import json
+import random
 import statistics
 import tempfile
 import time
@@ -46,7 +47,9 @@ def measure(launcher: str, fault: str, backend: str, ranks: int, folder: Path) -
     launched_at = time.monotonic()
     with launchers.running(words, folder, HF_HUB_OFFLINE="1") as job:
         launch_s = at("first step") - launched_at
-        launchers.wait_for_standbys(launch_s if launcher == OURS else 0)
+        if launcher == OURS:
+            launchers.wait_for_standbys(ranks, job, folder)
+        time.sleep(random.random())  # Every launcher has polls, and the fault must not keep time with them.
         (folder / "go").touch()
         began_at = at("fault") + (timeout_s or 0)
         run = {"launch": launch_s, "downtime": at("first step again") - began_at}

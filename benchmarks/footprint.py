@@ -31,12 +31,11 @@ def memory_mib(processes: Iterable[psutil.Process]) -> float:
 
 
 def measure(launcher: str, backend: str, ranks: int, folder: Path) -> None:
-    began_at = time.monotonic()
     with launchers.running([*launchers.command(launcher, ranks), HERE / "jobs/ddp.py", backend, "-"], folder) as job:
         launchers.wait_for((folder / "first step").exists, job, folder)
-        launchers.wait_for_standbys(time.monotonic() - began_at if launcher == OURS else 0)
+        launchers.wait_for_standbys(ranks if launcher == OURS else 0, job, folder)
         scripts = [each for each in job.children(recursive=True) if each.cmdline()[1] == "-u"]
-        standbys = [each for each in scripts if "NCCL_SUPERVISOR_STANDBY_FD" in each.environ()]
+        standbys = launchers.standbys(job)
         own = [each for each in launchers.tree(job) if each not in scripts]
         watchers = [each for each in threads_of(scripts) if (each / "comm").read_text() == "nccl-supervisor\n"]
         groups = [threads_of(own), watchers]

@@ -68,9 +68,24 @@ def wait_for(condition: Callable[[], object], process: psutil.Popen, folder: Pat
         time.sleep(0.1)
 
 
-def wait_for_standbys(launch_s: float) -> None:
-    """They load what the workers did, beside the training."""
-    time.sleep(1.5 * launch_s + 2)
+def standbys(job: psutil.Process) -> list[psutil.Process]:
+    """Those that have not been released."""
+    found = []
+    for process in tree(job):
+        with contextlib.suppress(OSError):
+            found += [process] * (Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "1000\n")
+    return found
+
+
+def wait_for_standbys(ranks: int, job: psutil.Popen, folder: Path) -> None:
+    """One that has loaded uses no CPU."""
+
+    def loaded() -> bool:
+        before = {each: each.cpu_times() for each in standbys(job)}
+        time.sleep(0.5)
+        return len(before) == ranks and all(each.cpu_times() == was for each, was in before.items())
+
+    wait_for(loaded, job, folder)
 
 
 def spread(values: Sequence[float], unit: str = "s") -> str:

@@ -13,6 +13,7 @@ import itertools
 import math
 import random
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -30,7 +31,6 @@ def step_times_s(
     variants: dict[str, tuple[str, dict[str, str]]], options: argparse.Namespace
 ) -> dict[str, list[float]]:
     """Of each variant, turn by turn."""
-    launched_at = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         jobs, folders = {}, {name: Path(scratch, name) for name in variants}
         for name in random.sample(list(variants), len(variants)):
@@ -40,7 +40,9 @@ def step_times_s(
             jobs[name] = stack.enter_context(started)
         for name, job in jobs.items():
             launchers.wait_for(lambda name=name: len(_step_ends(folders[name])) > WARM_UP_STEPS, job, folders[name])
-        launchers.wait_for_standbys(time.monotonic() - launched_at)
+        for name, job in jobs.items():
+            if variants[name][0] == OURS:
+                launchers.wait_for_standbys(options.ranks, job, folders[name])
         trees = {name: launchers.tree(job) for name, job in jobs.items()}
         for process in itertools.chain(*trees.values()):
             process.suspend()
@@ -66,7 +68,9 @@ def _step_ends(folder: Path) -> list[float]:
 def _mean_step_s(ends: list[float], began_at: float, ended_at: float) -> float:
     """Of the steps that lie wholly within a turn. A mean, since a median would hide a cost that comes now and then."""
     inside = [end for end in ends if began_at < end < ended_at]
-    return (inside[-1] - inside[0]) / (len(inside) - 1) if len(inside) > 1 else ended_at - began_at
+    if len(inside) < 2:
+        sys.exit("a step is too long here to be measured in turns of a second")
+    return (inside[-1] - inside[0]) / (len(inside) - 1)
 
 
 def _cost_percent(own: list[float], torchruns: list[float]) -> float:

@@ -12,8 +12,9 @@ from torch import nn
 backend, load = sys.argv[1:3]
 device = "cuda" if backend == "nccl" else "cpu"
 dist.init_process_group(backend)
-width, layers, context, batch = (512, 6, 256, 16) if device == "cuda" else (64, 2, 32, 16)
-block = nn.TransformerEncoderLayer(width, 8, 4 * width, dropout=0.0, batch_first=True, norm_first=True)
+# On a GPU, the blocks of GPT-2 small.
+width, heads, layers, context, batch = (768, 12, 12, 1024, 8) if device == "cuda" else (64, 8, 2, 32, 16)
+block = nn.TransformerEncoderLayer(width, heads, 4 * width, dropout=0.0, batch_first=True, norm_first=True)
 blocks = nn.TransformerEncoder(block, layers, enable_nested_tensor=False)
 embedding, head = nn.Embedding(256, width), nn.Linear(width, 256)
 mask = nn.Transformer.generate_square_subsequent_mask(context, device=device)
