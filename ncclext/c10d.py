@@ -155,6 +155,16 @@ class Torch:
     def abort(self) -> bool:
         return self._guarded("abort communicators", lambda: _module()._abort_process_group() is None, False)
 
+    def wait_for_gpus(self) -> bool:
+        """Until no kernel of this process runs. False if CUDA cannot tell, as after an error or during a capture."""
+        try:
+            torch = sys.modules["torch"]
+            for device in filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
+                torch.cuda.synchronize(device)
+        except Exception:
+            return False
+        return True
+
     def call(self, frames: Sequence[FrameType]) -> Call | None:
         """The call into torch.distributed that these frames, innermost first, stand in."""
         inside = [frame for frame in frames if in_c10d(frame.f_code.co_filename)]

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from nccl_supervisor.ncclext import api, c10d, messages, procfs, rhythm
+from nccl_supervisor.ncclext.abort import abort
 from nccl_supervisor.ncclext.channel import Channel, ClosedError
 from nccl_supervisor.ncclext.ending import ScriptEnd
 from nccl_supervisor.ncclext.fence import Fence
@@ -160,7 +161,7 @@ class Monitor:
             os.kill(os.getpid(), signal.SIGKILL)
         elif self._fenced:
             if "abort" in order:
-                self.channel.send({"aborted": self._torch.abort()})
+                abort(self._torch, lambda aborted: self.channel.send({"aborted": aborted}))
         elif "look" in order:
             if "measure" in order:
                 with contextlib.suppress(OSError):

@@ -133,9 +133,10 @@ def test_training_goes_on_if_our_thread_fails(sandbox):
 
 
 @pytest.mark.gpu
-def test_after_a_fenced_abort_no_user_code_sees_the_tensor(sandbox):
+@pytest.mark.parametrize("story", ["supervised", "abort_never_returns"])
+def test_after_a_fenced_abort_no_user_code_sees_the_tensor(sandbox, story):
     flags = ["--nproc-per-node=2", "--hang-timeout=3"]
-    job = sandbox.run(*flags, SCRIPTS / "fenced.py", "supervised", "nccl", status=1)
+    job = sandbox.run(*flags, SCRIPTS / "fenced.py", story, "nccl", status=1)
 
     assert job.acted_on[0]["aborted"] == 2, job.log
     assert list(sandbox.folder.glob("leak.*")) == []

@@ -44,6 +44,14 @@ def wait_with_every_way_out(meanwhile):
 
 
 def supervised():
+    if RANK == 1:  # Its GPU never seems idle, so the kill waits for its whole abort, and rank 0 has time to leak.
+        torch.cuda.synchronize = lambda *_: threading.Event().wait()
+    wait_with_every_way_out(lambda: None)
+
+
+def abort_never_returns():
+    abort = dist.distributed_c10d._abort_process_group
+    dist.distributed_c10d._abort_process_group = lambda: (abort(), threading.Event().wait())
     wait_with_every_way_out(lambda: None)
 
 
