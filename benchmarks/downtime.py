@@ -97,6 +97,7 @@ def main() -> None:
             for launcher in (OURS, *peers_for(fault, options.backend)):
                 with tempfile.TemporaryDirectory() as folder:
                     runs[launcher].append(measure(launcher, fault, options.backend, options.ranks, Path(folder)))
+                launchers.progress(f"{fault} under {launcher}: {runs[launcher][-1]['downtime']:.2f} s")
         show(fault, runs)
     if options.chart:
         options.chart.write_text(chart.svg({fault: runs for fault, runs in results.items() if len(runs) > 1}))

@@ -88,5 +88,10 @@ def wait_for_standbys(ranks: int, job: psutil.Popen, folder: Path) -> None:
     wait_for(loaded, job, folder)
 
 
+def progress(text: str) -> None:
+    """A benchmark takes minutes, and one that is cut short should not lose what it has measured."""
+    print(f"... {text}", file=sys.stderr, flush=True)
+
+
 def spread(values: Sequence[float], unit: str = "s") -> str:
     return f"{statistics.median(values):6.2f} {unit} ({min(values):.2f} to {max(values):.2f})"

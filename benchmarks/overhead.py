@@ -79,6 +79,17 @@ def _cost_percent(own: list[float], torchruns: list[float]) -> float:
     return 100 * math.expm1(statistics.fmean(ratios[tenth : len(ratios) - tenth]))
 
 
+def _summary(name: str, launches: list[dict[str, list[float]]]) -> str:
+    text = f"{name}: {1000 * statistics.median(step_s for times in launches for step_s in times[name]):.3f} ms a step"
+    if name == "torchrun" or len(launches) < 2:
+        return text
+    costs = [_cost_percent(times[name], times["torchrun"]) for times in launches]
+    margin = T[max(freedom for freedom in T if freedom < len(costs))] * statistics.stdev(costs) / math.sqrt(len(costs))
+    return (
+        f"{text}, {statistics.fmean(costs):+.2f}% ± {margin:.2f}% (launches {min(costs):+.2f}% to {max(costs):+.2f}%)"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend", default="gloo", choices=["gloo", "nccl"])
@@ -93,14 +104,12 @@ def main() -> None:
     variants = {"torchrun": ("torchrun", {}), OURS: (OURS, {})}
     if options.backend == "nccl":
         variants[f"{OURS} without timing"] = (OURS, {"TORCH_NCCL_ENABLE_TIMING": "0"})
-    launches = [step_times_s(variants, options) for _ in range(options.launches)]
-    t = T[max(freedom for freedom in T if freedom < len(launches))]
+    launches = []
+    for number in range(1, options.launches + 1):
+        launches.append(step_times_s(variants, options))
+        launchers.progress(f"launch {number}: {'; '.join(_summary(name, launches) for name in variants)}")
     for name in variants:
-        costs = [_cost_percent(times[name], times["torchrun"]) for times in launches]
-        cost = f"  {statistics.fmean(costs):+.2f}% ± {t * statistics.stdev(costs) / math.sqrt(len(costs)):.2f}%"
-        step_ms = 1000 * statistics.median(step_s for times in launches for step_s in times[name])
-        cost += f" (by launch: {', '.join(f'{each:+.2f}' for each in costs)})"
-        print(f"{name:26}{step_ms:8.3f} ms a step{cost * (name != 'torchrun')}")
+        print(_summary(name, launches))
 
 
 if __name__ == "__main__":
