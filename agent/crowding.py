@@ -20,6 +20,8 @@ class Crowding:
         """Whether one of these processes, or a child such as a DataLoader's, has waited much for a core."""
         before, self._queued_s = self._queued_s, {}
         limit_s, self._measured_at = _SHARE * (now - self._measured_at), now
+        if not workers:
+            return False
         for pid in (pid for worker in workers for pid in (worker, *self._children(worker))):
             with contextlib.suppress(OSError, ValueError):
                 ran_ns, queued_ns, _ = map(int, (self._proc / f"{pid}/schedstat").read_text().split())
@@ -30,6 +32,7 @@ class Crowding:
         return any(queued_s - before.get(pid, queued_s) > limit_s for pid, queued_s in self._queued_s.items())
 
     def _children(self, pid: int) -> list[int]:
+        """Only those of the main thread, which takes one read. `procfs.children` reads all of /proc."""
         with contextlib.suppress(OSError):
             return list(map(int, (self._proc / f"{pid}/task/{pid}/children").read_text().split()))
         return []

@@ -20,7 +20,7 @@ done <<<"$steps"
 cd "$work" && rm -r build # As in the second stage.
 
 ! venv/bin/python -c 'import torch' 2>/dev/null || fail "the image has torch"
-address=127.0.0.1:$(free_port)
+address=127.0.0.1:$(free_ports 1)
 export NCCL_SUPERVISOR_TOKEN=check NCCL_SUPERVISOR_RUNTIME_DIR=$work/run
 venv/bin/supervisor serve --listen="$address" --state-dir=state &
 daemon=$!

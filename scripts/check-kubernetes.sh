@@ -17,7 +17,8 @@ start() {
   servers+=($!)
 }
 
-etcd=http://127.0.0.1:$(free_port) peer=http://127.0.0.1:$(free_port) port=$(free_port) token=$(openssl rand -hex 16)
+read -r etcd_port peer_port port <<<"$(free_ports 3)"
+etcd=http://127.0.0.1:$etcd_port peer=http://127.0.0.1:$peer_port token=$(openssl rand -hex 16)
 openssl genrsa -out "$work/accounts.key" 2048 2>/dev/null
 echo "$token,admin,1,system:masters" >"$work/tokens.csv"
 start etcd --data-dir="$work/etcd" --listen-client-urls="$etcd" --advertise-client-urls="$etcd" \

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the checks.
+# Sourced by the checks, from the repository's root.
 
 fail() {
   echo "FAILED: $*" >&2
@@ -16,6 +16,10 @@ wait_for() {
   done
 }
 
-free_port() {
-  "${PYTHON:-python3}" -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'
+support=$PWD/tests/support
+
+# free_ports COUNT: below the kernel's range, so that no connection takes one before its server has started.
+free_ports() {
+  PYTHONPATH=$support "${PYTHON:-python3}" -c \
+    "from ports import reserved_port; print(*(reserved_port() for _ in range($1)))"
 }

@@ -21,7 +21,7 @@ from nccl_supervisor.supervisor.core.verdict import Verdict
 _SLICE_S = 0.9
 _SLICE_COLLECTIVES = 2
 _WINDOWS = (5, 8, 15, 60)  # In slices. A plain straggler shows in the first, a slight one in the last.
-_POLLS_PER_SLICE = 10
+POLLS_PER_SLICE = 10
 _MIN_GAP = 0.2
 _SIGMAS = 4.8  # Shares are sampled, and a job has a million windows a fortnight.
 
@@ -83,7 +83,7 @@ class StragglerWatch:
         shares = [total / slices for total in _minus(last.shares, first.shares)]
         rank, runner_up = heapq.nsmallest(2, range(len(shares)), key=shares.__getitem__)
         # Ranks are sampled at the same instants. The gap is noisiest if they take turns to wait.
-        noise = math.sqrt(1 / (slices * _POLLS_PER_SLICE))
+        noise = math.sqrt(1 / (slices * POLLS_PER_SLICE))
         if shares[runner_up] - shares[rank] < max(_MIN_GAP, _SIGMAS * noise) or rank in self._reported:
             return None
         self._reported.add(rank)

@@ -396,10 +396,14 @@ def destroy_never_returns():
 @when_guilty
 def cut_link():
     store_port = int(os.environ["MASTER_PORT"])
-    for connection in psutil.Process().net_connections("tcp"):
+    links = []
+    for connection in psutil.Process().net_connections("tcp"):  # Copy all first: once one is cut, NCCL closes others.
         if connection.raddr and connection.raddr.port != store_port:
-            with socket.socket(fileno=os.dup(connection.fd)) as link, contextlib.suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
+            with contextlib.suppress(OSError):
+                links.append(socket.socket(fileno=os.dup(connection.fd)))
+    for link in links:
+        with link, contextlib.suppress(OSError):
+            link.shutdown(socket.SHUT_RDWR)
 
 
 def everyone_idle():

@@ -14,6 +14,7 @@ from nccl_supervisor.ncclext import c10d, entries, errors, groups, messages, rhy
 from nccl_supervisor.proto.text import plain, ranges_text
 from nccl_supervisor.proto.v1 import observation_pb2
 from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.supervisor.core import straggler
 from nccl_supervisor.supervisor.server import history
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
@@ -62,6 +63,11 @@ def test_ranks_that_start_apart_poll_together_ten_times_a_second_with_two_heartb
     assert {round(at, 4) for at in late} <= {round(at, 4) for at in early}
     assert early[-1] - early[0] == pytest.approx(100, abs=0.2)
     assert len({rhythm.beat(at) for at in early}) == pytest.approx(200, abs=1)
+
+
+def test_the_straggler_rule_reckons_with_the_workers_rate_of_polls():
+    """A slice takes one report, and agents report once a second."""
+    assert round(1 / rhythm.POLL_S) == straggler.POLLS_PER_SLICE
 
 
 @pytest.mark.parametrize("step_s", [0.02, 0.05, 0.1])
