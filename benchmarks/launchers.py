@@ -69,11 +69,12 @@ def wait_for(condition: Callable[[], object], process: psutil.Popen, folder: Pat
 
 
 def standbys(job: psutil.Process) -> list[psutil.Process]:
-    """Those that have not been released."""
+    """Only before the first restart, since a process keeps the environment that it was started with."""
     found = []
     for process in tree(job):
-        with contextlib.suppress(OSError):
-            found += [process] * (Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "1000\n")
+        with contextlib.suppress(psutil.Error):
+            if process.cmdline()[1:2] == ["-u"] and "NCCL_SUPERVISOR_STANDBY_FD" in process.environ():
+                found.append(process)
     return found
 
 
