@@ -141,6 +141,7 @@ def test_an_import_that_sets_up_the_driver_does_not_keep_the_last_attempts_gpu(s
     sandbox.script(HEAVY + sets_up[driver], "heavy.py")
     script = sandbox.script(
         "import os, torch, torch.distributed as dist\n"
+        "seen = {}\n"  # By this, `heavy` knows that the script has begun.
         "restarted = os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\n"
         "os.environ['CUDA_VISIBLE_DEVICES'] = '0,1' if restarted else '0'\n"
         "import heavy\n"
