@@ -33,9 +33,9 @@ def memory_mib(processes: Iterable[psutil.Process]) -> float:
 def measure(launcher: str, backend: str, ranks: int, folder: Path) -> None:
     with launchers.running([*launchers.command(launcher, ranks), HERE / "jobs/ddp.py", backend, "-"], folder) as job:
         launchers.wait_for((folder / "first step").exists, job, folder)
-        launchers.wait_for_standbys(ranks if launcher == OURS else 0, job, folder)
-        scripts = [each for each in job.children(recursive=True) if each.cmdline()[1] == "-u"]
-        standbys = launchers.standbys(job)
+        if launcher == OURS:
+            launchers.wait_for_standbys(ranks, job, folder)
+        scripts, standbys = launchers.scripts(job), launchers.standbys(job)
         own = [each for each in launchers.tree(job) if each not in scripts]
         watchers = [each for each in threads_of(scripts) if (each / "comm").read_text() == "nccl-supervisor\n"]
         groups = [threads_of(own), watchers]

@@ -68,14 +68,19 @@ def wait_for(condition: Callable[[], object], process: psutil.Popen, folder: Pat
         time.sleep(0.1)
 
 
-def standbys(job: psutil.Process) -> list[psutil.Process]:
-    """Only before the first restart, since a process keeps the environment that it was started with."""
+def scripts(job: psutil.Process) -> list[psutil.Process]:
+    """The workers and their standbys, which every launcher runs as `python -u`."""
     found = []
     for process in tree(job):
         with contextlib.suppress(psutil.Error):
-            if process.cmdline()[1:2] == ["-u"] and "NCCL_SUPERVISOR_STANDBY_FD" in process.environ():
+            if process.cmdline()[1:2] == ["-u"]:
                 found.append(process)
     return found
+
+
+def standbys(job: psutil.Process) -> list[psutil.Process]:
+    """Only before the first restart, since a process keeps the environment that it was started with."""
+    return [each for each in scripts(job) if "NCCL_SUPERVISOR_STANDBY_FD" in each.environ()]
 
 
 def wait_for_standbys(ranks: int, job: psutil.Popen, folder: Path) -> None:
