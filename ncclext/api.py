@@ -55,7 +55,8 @@ def process_group(backend: str | None = None, **options: Any) -> Iterator[Proces
     """
     import torch.distributed as dist
 
-    from nccl_supervisor.ncclext import c10d, errors
+    from nccl_supervisor.ncclext.backends import c10d
+    from nccl_supervisor.ncclext.observe import errors
 
     def destroy() -> None:
         if dist.is_initialized():

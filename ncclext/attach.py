@@ -9,13 +9,15 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from nccl_supervisor.ncclext import api, c10d, presence, procfs
-from nccl_supervisor.ncclext.channel import Channel
-from nccl_supervisor.ncclext.messages import ATTEMPT_VARIABLE, DUMP_SIGNAL, Hello
+from nccl_supervisor.ncclext import api
+from nccl_supervisor.ncclext.backends import c10d
 from nccl_supervisor.ncclext.monitor import Monitor
+from nccl_supervisor.ncclext.runtime.channel import Channel
+from nccl_supervisor.ncclext.shared import presence, procfs
+from nccl_supervisor.ncclext.shared.messages import ATTEMPT_VARIABLE, DUMP_SIGNAL, Hello
 
 if TYPE_CHECKING:
-    from nccl_supervisor.ncclext.recipe import Recorder
+    from nccl_supervisor.ncclext.standby.recipe import Recorder
 
 
 def as_launched(socket: str, recorder: Recorder | None) -> None:
@@ -26,10 +28,10 @@ def as_launched(socket: str, recorder: Recorder | None) -> None:
 
 
 def beside_torchrun(socket: str) -> None:
-    from nccl_supervisor.ncclext import witness
+    from nccl_supervisor.ncclext.runtime import exit_reporter
 
     place, key, parent = _given_place(), presence.enter(socket), os.getpid()
-    witness.fork(socket, lambda worker: _escorted_hello(place, worker, key, witness=parent))
+    exit_reporter.fork(socket, lambda worker: _escorted_hello(place, worker, key, witness=parent))
     hello = _escorted_hello(place, os.getpid(), key, witness=parent)  # Now, before the script changes the variables.
     _watch(Monitor(Channel(socket), place, introduce=lambda _: hello))
 

@@ -1,4 +1,7 @@
-"""The one thread that we add to a worker. It polls, answers the agent, and fences and aborts when told to."""
+"""The one thread that we add to a worker. It polls, answers the agent, and fences and aborts when told to.
+
+Agents tell this thread in a stack dump by the path of this file, so it must not move.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,17 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nccl_supervisor.ncclext import api, c10d, links, messages, procfs, rhythm
-from nccl_supervisor.ncclext.abort import abort
-from nccl_supervisor.ncclext.channel import Channel, ClosedError
-from nccl_supervisor.ncclext.ending import ScriptEnd
-from nccl_supervisor.ncclext.fence import Fence
-from nccl_supervisor.ncclext.messages import (
+from nccl_supervisor.ncclext import api
+from nccl_supervisor.ncclext.backends import c10d
+from nccl_supervisor.ncclext.observe import links
+from nccl_supervisor.ncclext.observe.ending import ScriptEnd
+from nccl_supervisor.ncclext.observe.observer import Observer
+from nccl_supervisor.ncclext.runtime import poll_schedule
+from nccl_supervisor.ncclext.runtime.abort import abort
+from nccl_supervisor.ncclext.runtime.channel import Channel, ClosedError
+from nccl_supervisor.ncclext.runtime.fence import Fence
+from nccl_supervisor.ncclext.shared import messages, procfs
+from nccl_supervisor.ncclext.shared.messages import (
     DUMP_SIGNAL,
     AgentMessage,
     Heartbeat,
@@ -25,10 +33,9 @@ from nccl_supervisor.ncclext.messages import (
     WorkerMessage,
     clip,
 )
-from nccl_supervisor.ncclext.observer import Observer
 
 if TYPE_CHECKING:
-    from nccl_supervisor.ncclext.recipe import Recorder
+    from nccl_supervisor.ncclext.standby.recipe import Recorder
 
 _POLL_WHILE_SAVING_S = 0.01
 _LAST_WORDS_S = 3.0
@@ -111,7 +118,7 @@ class Monitor:
 
     def _serve(self) -> None:
         while True:
-            wait_s = rhythm.until_next_poll_s(time.time()) if self._fence_by is None else _POLL_WHILE_SAVING_S
+            wait_s = poll_schedule.until_next_poll_s(time.time()) if self._fence_by is None else _POLL_WHILE_SAVING_S
             orders = self._receive(wait_s)
             closing = self._closing
             if not self._fenced:
@@ -125,7 +132,7 @@ class Monitor:
             if closing and not self._fenced:
                 break
         while self.channel.backed_up:
-            self.channel.receive(rhythm.POLL_S)
+            self.channel.receive(poll_schedule.POLL_S)
 
     def _receive(self, timeout_s: float) -> list[AgentMessage]:
         try:
@@ -149,7 +156,7 @@ class Monitor:
         self.channel.send({"thread_id": threading.get_native_id(), "pause_s": api.pause_left_s()})
 
     def _report(self, closing: bool) -> None:
-        heartbeat, beat = self._observer.heartbeat(), rhythm.beat(time.time())
+        heartbeat, beat = self._observer.heartbeat(), poll_schedule.beat(time.time())
         if (blind_spots := self._observer.groups.blind_spots.found) != self._blind_spots_sent:
             self._blind_spots_sent = blind_spots
             self.channel.send({"blind_spots": blind_spots})

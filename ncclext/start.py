@@ -14,7 +14,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 
-from nccl_supervisor.ncclext.messages import ATTEMPT_VARIABLE, RECIPE_VARIABLE, SOCKET_VARIABLE, STANDBY_VARIABLE
+from nccl_supervisor.ncclext.shared.messages import ATTEMPT_VARIABLE, RECIPE_VARIABLE, SOCKET_VARIABLE, STANDBY_VARIABLE
 
 _started = False
 
@@ -35,7 +35,8 @@ def _start(launch_environment: Mapping[str, str]) -> None:
     if not (launched or by_torchrun):
         _await_torch(os.path.abspath(socket))
         return
-    from nccl_supervisor.ncclext import attach, settings
+    from nccl_supervisor.ncclext import attach
+    from nccl_supervisor.ncclext.shared import settings
 
     settings.prepare_for_torch()
     del os.environ[SOCKET_VARIABLE]  # The rank's children stay dormant.
@@ -44,7 +45,7 @@ def _start(launch_environment: Mapping[str, str]) -> None:
         return
     recorder, standby_fd = None, os.environ.pop(STANDBY_VARIABLE, None)
     if (preload := os.environ.pop(RECIPE_VARIABLE, None)) is not None:
-        from nccl_supervisor.ncclext import recipe, standby
+        from nccl_supervisor.ncclext.standby import recipe, standby
 
         recorder = recipe.Recorder(filter(None, preload.split(",")))
         if standby_fd:
@@ -53,10 +54,11 @@ def _start(launch_environment: Mapping[str, str]) -> None:
 
 
 def _await_torch(socket: str) -> None:
-    from nccl_supervisor.ncclext import imports
+    from nccl_supervisor.ncclext.standby import imports
 
     def attach_now() -> None:
-        from nccl_supervisor.ncclext import attach, settings
+        from nccl_supervisor.ncclext import attach
+        from nccl_supervisor.ncclext.shared import settings
 
         settings.prepare_for_torch()
         settings.set_defaults(os.environ)  # Under a sidecar nobody has yet. If this is torchrun, it hands them on.

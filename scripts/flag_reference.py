@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
+from nccl_supervisor.supervisor.cli.flags.trust import CLIENT_FLAGS
 from nccl_supervisor.supervisor.cli.main import supervisor
-from nccl_supervisor.supervisor.cli.trust import CLIENT_FLAGS
 
 PAGE = Path(__file__).parents[1] / "docs" / "cli.md"
 _BEGIN = "<!-- Written by `make docs` from the commands themselves. -->\n"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from nccl_supervisor.ncclext.entries import Unit, is_finished
+from nccl_supervisor.ncclext.backends.entries import Unit, is_finished
 
 if TYPE_CHECKING:
     from nccl_supervisor.ncclext.backends.recorder import Counters, FlightRecorder

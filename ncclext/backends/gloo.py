@@ -7,10 +7,10 @@ import time
 import weakref
 from typing import Any
 
-from nccl_supervisor.ncclext import frames
 from nccl_supervisor.ncclext.backends.base import Backend, GroupInfo, GroupState
+from nccl_supervisor.ncclext.backends.entries import Entry, Unit, by_group, is_finished, retire_overtaken
 from nccl_supervisor.ncclext.backends.recorder import FlightRecorder, is_fed_by_hooks, native_module
-from nccl_supervisor.ncclext.entries import Entry, Unit, by_group, is_finished, retire_overtaken
+from nccl_supervisor.ncclext.shared import frames
 
 _FLUSH_POLL_S = 0.05
 _COUNTED_AFTER_S = 0.25  # The hooks record a call just before Gloo counts it.

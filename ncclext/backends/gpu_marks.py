@@ -16,9 +16,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nccl_supervisor.ncclext import frames
 from nccl_supervisor.ncclext.backends import cuda
 from nccl_supervisor.ncclext.backends.base import GroupInfo
+from nccl_supervisor.ncclext.shared import frames
 
 HOOK_ID = 0x4E53_5550  # Any number that the script is unlikely to use.
 

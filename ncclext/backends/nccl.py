@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from nccl_supervisor.ncclext import settings
 from nccl_supervisor.ncclext.backends.base import Backend, GroupInfo, GroupState
-from nccl_supervisor.ncclext.entries import Unit, is_finished
+from nccl_supervisor.ncclext.backends.entries import Unit, is_finished
+from nccl_supervisor.ncclext.shared import settings
 
 
 class Nccl(Backend):

@@ -13,13 +13,13 @@ import sys
 import time
 from typing import Any
 
-from nccl_supervisor.ncclext import settings
 from nccl_supervisor.ncclext.backends.base import GroupInfo, GroupState, unfinished
+from nccl_supervisor.ncclext.backends.entries import Unit, is_finished, retire_overtaken
 from nccl_supervisor.ncclext.backends.gpu_marks import HOOK_ID, GpuMarks
 from nccl_supervisor.ncclext.backends.nccl import Nccl
 from nccl_supervisor.ncclext.backends.recorder import Counters, FlightRecorder, native_module
-from nccl_supervisor.ncclext.entries import Unit, is_finished, retire_overtaken
-from nccl_supervisor.ncclext.messages import FENCE_SIGNAL
+from nccl_supervisor.ncclext.shared import settings
+from nccl_supervisor.ncclext.shared.messages import FENCE_SIGNAL
 
 _NAME = "nccl2"
 _CHANGES_TO_GROUPS = tuple(f"{_NAME}:{op}" for op in ("split", "new_window", "reconfigure"))

@@ -8,9 +8,9 @@ from typing import Any
 
 from nccl_supervisor.ncclext.backends import cuda
 from nccl_supervisor.ncclext.backends.base import GroupInfo, GroupState, unfinished
+from nccl_supervisor.ncclext.backends.entries import Unit, closes_batch, is_finished
 from nccl_supervisor.ncclext.backends.nccl import Nccl
 from nccl_supervisor.ncclext.backends.recorder import Counters, FlightRecorder, native_module
-from nccl_supervisor.ncclext.entries import Unit, closes_batch, is_finished
 
 
 class OldNccl(Nccl):

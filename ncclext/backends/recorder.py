@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from nccl_supervisor.ncclext.entries import Entry
-from nccl_supervisor.ncclext.frames import Place
+from nccl_supervisor.ncclext.backends.entries import Entry
+from nccl_supervisor.ncclext.shared.frames import Place
 
 Counters = dict[str, dict[str, str]]  # By `pg_id`.
 

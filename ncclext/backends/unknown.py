@@ -7,7 +7,7 @@ from typing import Any
 
 from nccl_supervisor.ncclext.backends.base import Backend, GroupInfo, GroupState
 from nccl_supervisor.ncclext.backends.nccl import watchdog_error
-from nccl_supervisor.ncclext.messages import clip
+from nccl_supervisor.ncclext.shared.messages import clip
 
 
 class UnknownBackend(Backend):

@@ -9,19 +9,19 @@ from typing import NoReturn
 
 import click
 
-from nccl_supervisor.agent.launch import LaunchError
+from nccl_supervisor.agent.launched.launch import LaunchError
 from nccl_supervisor.proto.text import plain
-from nccl_supervisor.supervisor.cli.agent import agent
-from nccl_supervisor.supervisor.cli.collectives import collectives
-from nccl_supervisor.supervisor.cli.completion import completion
-from nccl_supervisor.supervisor.cli.control import hold, restart, stop
-from nccl_supervisor.supervisor.cli.doctor import doctor
-from nccl_supervisor.supervisor.cli.export import export
-from nccl_supervisor.supervisor.cli.incidents import incidents
-from nccl_supervisor.supervisor.cli.run import run
-from nccl_supervisor.supervisor.cli.serve import serve
-from nccl_supervisor.supervisor.cli.stacks import stacks
-from nccl_supervisor.supervisor.cli.status import status
+from nccl_supervisor.supervisor.cli.commands.agent import agent
+from nccl_supervisor.supervisor.cli.commands.collectives import collectives
+from nccl_supervisor.supervisor.cli.commands.completion import completion
+from nccl_supervisor.supervisor.cli.commands.control import hold, restart, stop
+from nccl_supervisor.supervisor.cli.commands.doctor import doctor
+from nccl_supervisor.supervisor.cli.commands.export import export
+from nccl_supervisor.supervisor.cli.commands.incidents import incidents
+from nccl_supervisor.supervisor.cli.commands.run import run
+from nccl_supervisor.supervisor.cli.commands.serve import serve
+from nccl_supervisor.supervisor.cli.commands.stacks import stacks
+from nccl_supervisor.supervisor.cli.commands.status import status
 
 USAGE_STATUS = 2
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, Inspection, SupervisorMessage
-from nccl_supervisor.supervisor.core.escorted import EscortedJob
 from nccl_supervisor.supervisor.core.events import Event, LookWanted, Lost, RefusedError, Save, Tick
-from nccl_supervisor.supervisor.core.job import ENDED
-from nccl_supervisor.supervisor.core.launched import LaunchedJob
+from nccl_supervisor.supervisor.core.job.external import ExternalJob
+from nccl_supervisor.supervisor.core.job.job import ENDED
+from nccl_supervisor.supervisor.core.job.launched import LaunchedJob
 from nccl_supervisor.supervisor.server import inspection
 
 _MAX_QUEUED = 256
@@ -47,7 +47,7 @@ class JobHost:
         self, hello: Hello, past: Report | None, save: Callable[[Report], None], warn: Callable[[str], None]
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        kind = EscortedJob if hello.job.escorted else LaunchedJob
+        kind = ExternalJob if hello.job.escorted else LaunchedJob
         self._job = kind(hello.job, hello.workers, self._loop.time(), time.time(), past)
         self._save = save
         self._warn = warn

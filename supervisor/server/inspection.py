@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from nccl_supervisor.proto.transport import MAX_MESSAGE_BYTES
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
-from nccl_supervisor.supervisor.core import reporting
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
-from nccl_supervisor.supervisor.core.waits import Waits
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
+from nccl_supervisor.supervisor.core.diagnosis.waits import Waits
+from nccl_supervisor.supervisor.core.job import reporting
 
 MAX_RANKS = 256
 _MAX_BYTES = MAX_MESSAGE_BYTES // 2

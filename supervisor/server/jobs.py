@@ -13,9 +13,9 @@ from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello
 from nccl_supervisor.supervisor.core.events import RefusedError
 from nccl_supervisor.supervisor.core.layout import MAX_RANKS, is_sound
-from nccl_supervisor.supervisor.server.history import History, HistoryError
 from nccl_supervisor.supervisor.server.host import JobHost
-from nccl_supervisor.supervisor.server.saver import Saver
+from nccl_supervisor.supervisor.server.storage.history import History, HistoryError
+from nccl_supervisor.supervisor.server.storage.saver import Saver
 
 MAX_JOBS = 256
 

@@ -13,11 +13,10 @@ from support.sandbox import BACKENDS, REPOSITORY
 
 SCRIPT = Path(__file__).with_name("contract.py")
 USERS = [
-    REPOSITORY / "ncclext/c10d.py",
     REPOSITORY / "agent/helpers/store.py",
-    *(REPOSITORY / "ncclext/backends").glob("*.py"),
+    *(file for file in (REPOSITORY / "ncclext/backends").glob("*.py") if file.name != "entries.py"),
 ]
-READERS = [*USERS, REPOSITORY / "ncclext/entries.py", REPOSITORY / "ncclext/groups.py"]
+READERS = [*USERS, REPOSITORY / "ncclext/backends/entries.py", REPOSITORY / "ncclext/observe/groups.py"]
 OUR_OWN_KEYS = {"site", "issued_by"}
 
 

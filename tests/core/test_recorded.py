@@ -11,9 +11,9 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
-from nccl_supervisor.supervisor.core.diagnosis import diagnose
-from nccl_supervisor.supervisor.core.limits import Limits
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
+from nccl_supervisor.supervisor.core.diagnosis.diagnose import diagnose
+from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
 from support.cluster import named
 
 ENUMS = {"phase", "state", "blocked", "doing", "kind", "origin"}

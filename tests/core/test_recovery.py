@@ -5,8 +5,8 @@ import signal
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
-from nccl_supervisor.supervisor.core import reporting
 from nccl_supervisor.supervisor.core.events import Heard
+from nccl_supervisor.supervisor.core.job import reporting
 from support.cluster import Cluster, outcome
 from support.world import Die, Enter, work
 

@@ -4,11 +4,11 @@ import pytest
 
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Observations, Start
+from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
+from nccl_supervisor.supervisor.core.diagnosis.straggler import StragglerWatch
+from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
+from nccl_supervisor.supervisor.core.job.policy import Policy
 from nccl_supervisor.supervisor.core.layout import Layout
-from nccl_supervisor.supervisor.core.policy import Policy
-from nccl_supervisor.supervisor.core.sightings import Sightings
-from nccl_supervisor.supervisor.core.straggler import StragglerWatch
-from nccl_supervisor.supervisor.core.watch import Watch
 
 
 def reports(seconds, shares_at, moving_at=lambda second: True, ranks=4, seed=0, sampled=True):
@@ -66,7 +66,7 @@ def test_ranks_that_take_turns_to_wait_make_none_in_hours():
 
 @pytest.mark.parametrize(("slowed_for_s", "first_report"), [(0, 5), (20, 25)])
 def test_time_in_which_standbys_slow_a_node_does_not_count(slowed_for_s, first_report):
-    watch = Watch(Sightings(["node-a"], Layout(Start(nodes=1, world_size=2))), Policy(JobSpec()).limits(), 1)
+    watch = Watch(ObservedRanks(["node-a"], Layout(Start(nodes=1, world_size=2))), Policy(JobSpec()).limits(), 1)
     for second in range(30):
         seen = Observations(serial=second, slowed_by_standbys=second < slowed_for_s)
         for rank in (0, 1):

@@ -3,7 +3,7 @@
 import pytest
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.supervisor.core.timeline import MAX_SPANS, Timeline
+from nccl_supervisor.supervisor.core.job.timeline import MAX_SPANS, Timeline
 from support.cluster import Cluster
 from support.world import Die, Enter, Stay, work
 

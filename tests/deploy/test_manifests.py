@@ -6,9 +6,9 @@ import shlex
 import pytest
 import yaml
 
-from nccl_supervisor.ncclext.messages import SOCKET_VARIABLE
+from nccl_supervisor.ncclext.shared.messages import SOCKET_VARIABLE
+from nccl_supervisor.supervisor.cli.flags.trust import TOKEN_VARIABLE
 from nccl_supervisor.supervisor.cli.main import supervisor
-from nccl_supervisor.supervisor.cli.trust import TOKEN_VARIABLE
 from support.sandbox import REPOSITORY
 
 DEPLOY = REPOSITORY / "deploy"

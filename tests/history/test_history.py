@@ -18,8 +18,8 @@ from pathlib import Path
 import pytest
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.supervisor.server import history
-from nccl_supervisor.supervisor.server.history import History, HistoryError
+from nccl_supervisor.supervisor.server.storage import history
+from nccl_supervisor.supervisor.server.storage.history import History, HistoryError
 from support.sandbox import DEADLINE_S
 
 RELEASED = Path(__file__).with_name("release-0.1.0")
@@ -28,7 +28,7 @@ RELEASED_JOBS = [json.loads(line) for line in (RELEASED / "incidents.jsonl").rea
 SAVES = """
 import pathlib, sys
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.supervisor.server.history import History
+from nccl_supervisor.supervisor.server.storage.history import History
 past, name = History(pathlib.Path(sys.argv[1])), sys.argv[2]
 for attempt in range(50):
     past.save(Report(id=name, job=name, attempt=attempt, ending="x" * 100_000))

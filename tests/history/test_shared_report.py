@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.supervisor.cli.report_file import ReportFile
+from nccl_supervisor.supervisor.cli.launch.report_file import ReportFile
 
 
 def test_nodes_with_the_same_pid_do_not_take_each_others_draft(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from nccl_supervisor.agent.environment import BOOT_FOLDER
+from nccl_supervisor.agent.launched.environment import BOOT_FOLDER
 from support.monitored import ENV, HTTP, Site
 from support.nodes import verdicts, wait_until_training
 from support.ports import reserved_port

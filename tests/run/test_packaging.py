@@ -27,7 +27,7 @@ def test_a_wheel_built_from_the_sdist_runs_a_job(sandbox):
     [wheel] = sandbox.folder.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"nccl_supervisor", "nccl_supervisor.pth"}
-    assert "nccl_supervisor/supervisor/web/static/index.html" in names
+    assert "nccl_supervisor/supervisor/view/web/static/index.html" in names
 
     home = sandbox.folder / "venv"
     venv.create(home, symlinks=True)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from nccl_supervisor.agent.environment import BOOT_FOLDER
+from nccl_supervisor.agent.launched.environment import BOOT_FOLDER
 from support.sandbox import BACKENDS, DEADLINE_S, NEVER, SCRIPTS, TORCH_VERSION, TORCHRUN, python_path
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from nccl_supervisor.ncclext import presence
+from nccl_supervisor.ncclext.shared import presence
 from support.nodes import verdicts, wait_until_training
 from support.ports import reserved_port
 from support.sandbox import BACKENDS, NEVER, REPOSITORY, SCRIPTS, wait_for

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from torch.distributed.run import get_args_parser
 
-from nccl_supervisor.supervisor.cli.run import run
+from nccl_supervisor.supervisor.cli.commands.run import run
 from support.ports import reserved_port
 from support.sandbox import DEADLINE_S, TORCH_VERSION
 
@@ -112,7 +112,9 @@ def torchruns_flags():
 def test_we_lack_no_flag_of_the_installed_torchrun():
     lacking = [option for option, _, parameter in torchruns_flags() if parameter is None]
 
-    assert not lacking, f"the installed torchrun has {', '.join(lacking)}: add to FLAGS in supervisor/cli/torchrun.py"
+    assert not lacking, (
+        f"the installed torchrun has {', '.join(lacking)}: add to FLAGS in cli/flags/torchrun.py"
+    )
 
 
 @like_ours

@@ -14,7 +14,7 @@ from collections import Counter
 from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, say, start, step, torch, wait_for_file
 
 import nccl_supervisor
-from nccl_supervisor.ncclext import rhythm
+from nccl_supervisor.ncclext.runtime import poll_schedule
 
 
 def many_groups():
@@ -110,8 +110,8 @@ def contexts():
     """Our thread reads every recorder before the script has a context, and again while a collective is in flight."""
     import torch._inductor  # noqa: F401
 
-    from nccl_supervisor.ncclext import observer
     from nccl_supervisor.ncclext.backends import cuda
+    from nccl_supervisor.ncclext.observe import observer
 
     driver, poll, prepare = ctypes.CDLL("libcuda.so.1"), observer.Observer.poll, cuda.prepare_to_query_events
     lent, looks, made = [None], [], []
@@ -153,7 +153,7 @@ def ends_between_two_polls():
         held.set()
         return 3600
 
-    rhythm.until_next_poll_s = hold_back_the_next_poll
+    poll_schedule.until_next_poll_s = hold_back_the_next_poll
     held.wait()
     start()
 
@@ -199,7 +199,7 @@ def torch_lacks_a_function():
 
 def our_thread_fails():
     start()
-    from nccl_supervisor.ncclext import observer
+    from nccl_supervisor.ncclext.observe import observer
 
     observer.Observer.poll = None
     while len(sys._current_frames()) > 1:

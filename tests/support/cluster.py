@@ -7,8 +7,8 @@ import random
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.core.events import Heard, LookWanted, Lost, Ordered, Save, Tick
-from nccl_supervisor.supervisor.core.job import ENDED
-from nccl_supervisor.supervisor.core.launched import LaunchedJob
+from nccl_supervisor.supervisor.core.job.job import ENDED
+from nccl_supervisor.supervisor.core.job.launched import LaunchedJob
 from support.world import Die, Enter, World, work
 
 TICK_S = 0.1

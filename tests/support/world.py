@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from nccl_supervisor.ncclext.messages import rank_ranges
+from nccl_supervisor.ncclext.shared.messages import rank_ranges
 from nccl_supervisor.proto.v1 import observation_pb2 as pb
 
 

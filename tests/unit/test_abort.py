@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from nccl_supervisor.ncclext.abort import abort
+from nccl_supervisor.ncclext.runtime.abort import abort
 
 LIMIT_S = 60
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from nccl_supervisor.agent import activity
+from nccl_supervisor.agent.probes import activity
 
 WORKER = """
 import sys, threading, time

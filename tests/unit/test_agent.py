@@ -5,9 +5,10 @@ import types
 
 import pytest
 
-from nccl_supervisor.agent import memory, recorder
-from nccl_supervisor.agent.crowding import Crowding
-from nccl_supervisor.agent.solitude import Solitude
+from nccl_supervisor.agent.probes import memory
+from nccl_supervisor.agent.probes.cpu_contention import CpuContention
+from nccl_supervisor.agent.runtime.solitude import Solitude
+from nccl_supervisor.agent.workers import recorder
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 
@@ -38,7 +39,7 @@ def test_the_limit_of_a_cgroup_above_ours_counts(tmp_path, membership, folder, n
 def test_crowding_is_a_worker_or_its_child_waiting_for_a_core(tmp_path, queued, crowded):
     (tmp_path / "1/task/1").mkdir(parents=True)
     (tmp_path / "1/task/1/children").write_text("2 ")
-    crowding, answers = Crowding(tmp_path), []
+    crowding, answers = CpuContention(tmp_path), []
     for second in (1, 2):
         for pid in (1, 2, 3):
             (tmp_path / str(pid)).mkdir(exist_ok=True)
@@ -52,7 +53,7 @@ def test_crowding_is_a_worker_or_its_child_waiting_for_a_core(tmp_path, queued, 
 def test_without_the_kernels_account_crowding_is_more_processes_than_cores(tmp_path):
     cores = len(os.sched_getaffinity(0))
 
-    assert [Crowding(tmp_path).since_last_call(range(count), 1) for count in (cores // 2, cores)] == [False, True]
+    assert [CpuContention(tmp_path).since_last_call(range(count), 1) for count in (cores // 2, cores)] == [False, True]
 
 
 def test_only_the_newest_dumps_are_kept_and_nothing_else_is_removed(tmp_path):

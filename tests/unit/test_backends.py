@@ -9,11 +9,12 @@ from unittest import mock
 
 import pytest
 
-from nccl_supervisor.ncclext import entries, frames, groups, links, settings
-from nccl_supervisor.ncclext.backends import cuda, gpu_marks, unknown
+from nccl_supervisor.ncclext.backends import cuda, entries, gpu_marks, unknown
 from nccl_supervisor.ncclext.backends.base import GroupInfo, GroupState
 from nccl_supervisor.ncclext.backends.new_nccl import NewNccl
 from nccl_supervisor.ncclext.backends.old_nccl import OldNccl
+from nccl_supervisor.ncclext.observe import groups, links
+from nccl_supervisor.ncclext.shared import frames, settings
 from support.sandbox import REPOSITORY, python_path, wait_for
 
 

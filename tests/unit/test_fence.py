@@ -9,7 +9,7 @@ from support.sandbox import DEADLINE_S
 
 SCRIPT = """
 import atexit, ctypes, os, signal, sys, threading, time
-from nccl_supervisor.ncclext.fence import Fence
+from nccl_supervisor.ncclext.runtime.fence import Fence
 
 fence, libc = Fence(), ctypes.CDLL(None)
 collectives = [ctypes.create_string_buffer(64) for _ in range(2)]

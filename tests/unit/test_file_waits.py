@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nccl_supervisor.ncclext import file_waits, procfs
+from nccl_supervisor.ncclext.shared import file_waits, procfs
 from support.sandbox import wait_for
 from support.slow_mount import mounted
 

@@ -6,8 +6,8 @@ import click
 import pytest
 
 from nccl_supervisor.proto.transport import Endpoint
-from nccl_supervisor.supervisor.cli.client import Client
-from nccl_supervisor.supervisor.cli.following import Follower
+from nccl_supervisor.supervisor.cli.client.client import Client
+from nccl_supervisor.supervisor.cli.client.following import Follower
 from support.made_up import training
 
 

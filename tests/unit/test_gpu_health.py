@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from nccl_supervisor.agent import health
-from nccl_supervisor.agent.health import GpuHealth, Outcome, unfitness
+from nccl_supervisor.agent.probes import health
+from nccl_supervisor.agent.probes.health import GpuHealth, Outcome, unfitness
 from support.sandbox import SCRIPTS
 
 NOT_SUPPORTED, NO_PERMISSION, LOST, RESET_REQUIRED, UNKNOWN = 3, 4, 15, 16, 999

@@ -8,13 +8,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nccl_supervisor.agent import oom
-from nccl_supervisor.ncclext import errors, messages, rhythm
+from nccl_supervisor.agent.probes import oom
+from nccl_supervisor.ncclext.observe import errors
+from nccl_supervisor.ncclext.runtime import poll_schedule
+from nccl_supervisor.ncclext.shared import messages
 from nccl_supervisor.proto.text import plain, ranges_text
 from nccl_supervisor.proto.v1 import observation_pb2
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.supervisor.core import straggler
-from nccl_supervisor.supervisor.server import history
+from nccl_supervisor.supervisor.core.diagnosis import straggler
+from nccl_supervisor.supervisor.server.storage import history
 
 SEEDED = settings(derandomize=True, deadline=None, database=None)
 
@@ -52,7 +54,7 @@ def test_a_workers_messages_mirror_the_protocol(name):
 def polls(start, count, work_s):
     at = [start]
     for _ in range(count):
-        at.append(at[-1] + work_s + rhythm.until_next_poll_s(at[-1] + work_s))
+        at.append(at[-1] + work_s + poll_schedule.until_next_poll_s(at[-1] + work_s))
     return at[1:]
 
 
@@ -61,12 +63,12 @@ def test_ranks_that_start_apart_poll_together_ten_times_a_second_with_two_heartb
 
     assert {round(at, 4) for at in late} <= {round(at, 4) for at in early}
     assert early[-1] - early[0] == pytest.approx(100, abs=0.2)
-    assert len({rhythm.beat(at) for at in early}) == pytest.approx(200, abs=1)
+    assert len({poll_schedule.beat(at) for at in early}) == pytest.approx(200, abs=1)
 
 
 def test_the_straggler_rule_reckons_with_the_workers_rate_of_polls():
     """A slice takes one report, and agents report once a second."""
-    assert round(1 / rhythm.POLL_S) == straggler.POLLS_PER_SLICE
+    assert round(1 / poll_schedule.POLL_S) == straggler.POLLS_PER_SLICE
 
 
 @pytest.mark.parametrize("step_s", [0.02, 0.05, 0.1])
@@ -110,7 +112,7 @@ def test_only_a_fresh_kill_in_the_cgroup_is_evidence(tmp_path, monkeypatch):
     counter = tmp_path / "memory.events"
     counter.write_text("oom 9\noom_kill 3\n")
     monkeypatch.setattr(oom, "_counter_file", lambda: counter)
-    witness = oom.OomWitness()
+    witness = oom.OomDetector()
     assert witness.evidence(os.getpid()) == ""
 
     counter.write_text("oom 9\noom_kill 4\n")

@@ -8,9 +8,9 @@ import threading
 
 import pytest
 
-from nccl_supervisor.agent import ras
-from nccl_supervisor.ncclext import settings
-from nccl_supervisor.supervisor.core.snapshot import members
+from nccl_supervisor.agent.probes import ras
+from nccl_supervisor.ncclext.shared import settings
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import members
 
 PIDS = {0: 100, 1: 101}
 

@@ -8,7 +8,7 @@ import pytest
 
 RECORD = """
 import json, sys, types
-from nccl_supervisor.ncclext.recipe import Recorder
+from nccl_supervisor.ncclext.standby.recipe import Recorder
 recorder = Recorder(["package.model"])
 {before}
 sys.path.insert(0, "elsewhere")

@@ -12,11 +12,11 @@ from nccl_supervisor.proto.transport import MAX_MESSAGE_BYTES
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import RankStatus
 from nccl_supervisor.proto.v1.supervisor_pb2 import Inspection
-from nccl_supervisor.supervisor.cli import collectives, incidents, live, stacks
-from nccl_supervisor.supervisor.cli.following import Poll
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
+from nccl_supervisor.supervisor.cli.client.following import Poll
+from nccl_supervisor.supervisor.cli.commands import collectives, incidents, live, stacks
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
 from nccl_supervisor.supervisor.server import inspection
-from nccl_supervisor.supervisor.terminal import display, status_view, trace
+from nccl_supervisor.supervisor.view.terminal import display, status_view, trace
 from support.made_up import STUCK_AT, WAITS_AT, all_reduces, hang, seen_at, stuck, training
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from nccl_supervisor.supervisor.web.listening import MAX_CONNECTIONS
+from nccl_supervisor.supervisor.view.web.listening import MAX_CONNECTIONS
 from support.monitored import ENV, HTTP, TOKEN, Site
 from support.sandbox import DEADLINE_S, REPOSITORY, wait_for
 

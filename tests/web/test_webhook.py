@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from nccl_supervisor.supervisor.server import webhook
-from nccl_supervisor.supervisor.server.retry_after import retry_after_s
+from nccl_supervisor.supervisor.view.webhook import poster
+from nccl_supervisor.supervisor.view.webhook.retry_after import retry_after_s
 from support.monitored import ENV
 from support.sandbox import DEADLINE_S, wait_for
 
@@ -72,7 +72,7 @@ def test_a_silent_receiver_delays_nothing_and_an_inherited_incident_is_not_poste
 @pytest.fixture
 def warnings(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(webhook, "PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(poster, "PAUSES_S", (0, 0, 0))
     return []
 
 
@@ -81,7 +81,7 @@ def warnings(monkeypatch):
 )
 def test_retries_are_bounded(receiver, warnings, statuses, tries, lost):
     receiver.statuses = list(statuses)
-    sender = webhook.Webhook(receiver.url.replace("//", "//me:p%40ss@"), warnings.append)
+    sender = poster.Webhook(receiver.url.replace("//", "//me:p%40ss@"), warnings.append)
     sender.post({"n": 1})
     sender.post({"n": 2})
     receiver.wait_for(tries + 1)
@@ -95,7 +95,7 @@ def test_retries_are_bounded(receiver, warnings, statuses, tries, lost):
 def test_a_retry_waits_as_long_as_the_receiver_asks(receiver, warnings, form):
     value = "1" if form == "seconds" else email.utils.formatdate(time.time() + 3, usegmt=True)
     receiver.statuses, receiver.refusal_headers = [429], {"Retry-After": value}
-    webhook.Webhook(receiver.url, warnings.append).post({})
+    poster.Webhook(receiver.url, warnings.append).post({})
     receiver.wait_for(2)
 
     assert receiver.times[1] - receiver.times[0] >= 1
@@ -103,10 +103,10 @@ def test_a_retry_waits_as_long_as_the_receiver_asks(receiver, warnings, form):
 
 
 def test_the_pause_is_bounded_and_holds_for_the_next_message_too(receiver, warnings, monkeypatch):
-    monkeypatch.setattr(webhook, "PAUSES_S", ())
-    monkeypatch.setattr(webhook, "MAX_RETRY_AFTER_S", 0.5)
+    monkeypatch.setattr(poster, "PAUSES_S", ())
+    monkeypatch.setattr(poster, "MAX_RETRY_AFTER_S", 0.5)
     receiver.statuses, receiver.refusal_headers = [503], {"Retry-After": "86400"}
-    sender = webhook.Webhook(receiver.url, warnings.append)
+    sender = poster.Webhook(receiver.url, warnings.append)
     sender.post({"n": 1})
     sender.post({"n": 2})
     receiver.wait_for(2)
@@ -117,7 +117,7 @@ def test_the_pause_is_bounded_and_holds_for_the_next_message_too(receiver, warni
 
 def test_at_exit_a_pause_that_fits_is_kept(receiver, warnings):
     receiver.statuses, receiver.refusal_headers = [429], {"Retry-After": "1"}
-    sender = webhook.Webhook(receiver.url, warnings.append)
+    sender = poster.Webhook(receiver.url, warnings.append)
     sender.post({})
     sender.flush(DEADLINE_S)
 
@@ -158,18 +158,18 @@ def test_without_the_receivers_date_our_clock_counts():
 
 
 def test_a_silent_receiver_is_given_up_on(receiver, warnings, monkeypatch):
-    monkeypatch.setattr(webhook, "TIMEOUT_S", 0.02)
+    monkeypatch.setattr(poster, "TIMEOUT_S", 0.02)
     receiver.answering.clear()
-    webhook.Webhook(receiver.url, warnings.append).post({})
+    poster.Webhook(receiver.url, warnings.append).post({})
 
     assert "no answer in 0.02 s" in wait_for(lambda: warnings, "a warning")[0]
 
 
 def test_a_full_queue_drops_the_oldest(receiver, warnings, monkeypatch):
-    monkeypatch.setattr(webhook, "MAX_QUEUED", 2)
-    monkeypatch.setattr(webhook, "TIMEOUT_S", DEADLINE_S)
+    monkeypatch.setattr(poster, "MAX_QUEUED", 2)
+    monkeypatch.setattr(poster, "TIMEOUT_S", DEADLINE_S)
     receiver.answering.clear()
-    sender = webhook.Webhook(receiver.url, warnings.append)
+    sender = poster.Webhook(receiver.url, warnings.append)
     for number in range(6):
         sender.post({"n": number})
         receiver.wait_for(1)
@@ -183,4 +183,4 @@ def test_a_full_queue_drops_the_oldest(receiver, warnings, monkeypatch):
 def test_what_is_no_url():
     bad = ["file:///hook", "http://", "http://host:port/", "http://[::1/", "https://host/a b", "https://höst/"]
 
-    assert list(filter(webhook.is_valid_url, [*bad, "https://[::1]:8443/a?b=c"])) == ["https://[::1]:8443/a?b=c"]
+    assert list(filter(poster.is_valid_url, [*bad, "https://[::1]:8443/a?b=c"])) == ["https://[::1]:8443/a?b=c"]

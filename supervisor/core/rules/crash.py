@@ -8,9 +8,9 @@ import signal
 from nccl_supervisor.proto.text import collective_text, ranks_text, signal_text, site_text
 from nccl_supervisor.proto.v1.observation_pb2 import Error
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core import phrases
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
-from nccl_supervisor.supervisor.core.verdict import Verdict
+from nccl_supervisor.supervisor.core.diagnosis import phrases
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 
 # Gloo aborts an innocent rank when a peer sends too much. The rest may be a scheduler stopping the whole job,
 # in which case our own copy of the signal is on its way.

@@ -5,10 +5,10 @@ from __future__ import annotations
 from nccl_supervisor.proto.text import ranks_text
 from nccl_supervisor.proto.v1.observation_pb2 import Look
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core import phrases
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot, is_p2p
-from nccl_supervisor.supervisor.core.verdict import Countdown, Finding, Verdict
-from nccl_supervisor.supervisor.core.waits import Wait, Waits
+from nccl_supervisor.supervisor.core.diagnosis import phrases
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot, is_p2p
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Finding, Verdict
+from nccl_supervisor.supervisor.core.diagnosis.waits import Wait, Waits
 
 # The looks of one round are up to a second apart. Ranks that have not moved for two were all blocked at once.
 _STILL_S = 1.9

@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator
 from nccl_supervisor.proto.text import ranks_text, seconds_text
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Look
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core import limits as timing
-from nccl_supervisor.supervisor.core import phrases
-from nccl_supervisor.supervisor.core.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis import limits as timing
+from nccl_supervisor.supervisor.core.diagnosis import phrases
+from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Finding, Verdict
+from nccl_supervisor.supervisor.core.diagnosis.waits import Wait, Waits
 from nccl_supervisor.supervisor.core.rules import deadlock
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
-from nccl_supervisor.supervisor.core.verdict import Countdown, Finding, Verdict
-from nccl_supervisor.supervisor.core.waits import Wait, Waits
 
 _DOING = {
     Look.LOADING_DATA: "waiting for data",

@@ -7,10 +7,10 @@ import dataclasses
 from nccl_supervisor.proto.text import ranks_text
 from nccl_supervisor.proto.v1.observation_pb2 import Call
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core import phrases
-from nccl_supervisor.supervisor.core.snapshot import DEFAULT_GROUP, RankView, Snapshot, is_p2p
-from nccl_supervisor.supervisor.core.verdict import Verdict
-from nccl_supervisor.supervisor.core.waits import Wait, Waits
+from nccl_supervisor.supervisor.core.diagnosis import phrases
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import DEFAULT_GROUP, RankView, Snapshot, is_p2p
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
+from nccl_supervisor.supervisor.core.diagnosis.waits import Wait, Waits
 
 # A rank that left without last words may have done its part. Its peers get this long to finish the collective.
 _UNKNOWN_PART_S = 1.9

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from nccl_supervisor.proto.text import plain, ranks_text, tensors_text
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, Group, Look
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core import phrases
+from nccl_supervisor.supervisor.core.diagnosis import phrases
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot, is_p2p, members
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
+from nccl_supervisor.supervisor.core.diagnosis.waits import Waits
 from nccl_supervisor.supervisor.core.rules import crash
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot, is_p2p, members
-from nccl_supervisor.supervisor.core.verdict import Verdict
-from nccl_supervisor.supervisor.core.waits import Waits
 
 # Gather, scatter and all-to-all differ from rank to rank by right.
 _SAME_SIZE_EVERYWHERE = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}

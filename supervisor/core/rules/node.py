@@ -6,11 +6,11 @@ import math
 
 from nccl_supervisor.proto.text import plain, ranks_text, seconds_text
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core import phrases
-from nccl_supervisor.supervisor.core.limits import Limits
-from nccl_supervisor.supervisor.core.snapshot import RankView, Snapshot
-from nccl_supervisor.supervisor.core.verdict import Countdown, Finding, Verdict
-from nccl_supervisor.supervisor.core.waits import Waits
+from nccl_supervisor.supervisor.core.diagnosis import phrases
+from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Finding, Verdict
+from nccl_supervisor.supervisor.core.diagnosis.waits import Waits
 
 _HINT = "Check that machine and its network. With a spare node or --nnodes=MIN:MAX, the job can go on without it."
 

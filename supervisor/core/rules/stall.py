@@ -5,12 +5,12 @@ from __future__ import annotations
 from nccl_supervisor.proto.text import seconds_text
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core import limits as timing
-from nccl_supervisor.supervisor.core.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis import limits as timing
+from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import Snapshot
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Finding, Verdict
+from nccl_supervisor.supervisor.core.diagnosis.waits import Waits
 from nccl_supervisor.supervisor.core.rules import hang
-from nccl_supervisor.supervisor.core.snapshot import Snapshot
-from nccl_supervisor.supervisor.core.verdict import Countdown, Finding, Verdict
-from nccl_supervisor.supervisor.core.waits import Waits
 
 _HINT = "Look at what all ranks depend on, such as storage. If it is only slow, raise --stall-timeout."
 

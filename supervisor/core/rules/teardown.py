@@ -11,13 +11,13 @@ import math
 from nccl_supervisor.proto.text import seconds_text
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Heartbeat
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core import limits as timing
-from nccl_supervisor.supervisor.core import phrases
-from nccl_supervisor.supervisor.core.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis import limits as timing
+from nccl_supervisor.supervisor.core.diagnosis import phrases
+from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import DEFAULT_GROUP, RankView, Snapshot
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Finding, Verdict
+from nccl_supervisor.supervisor.core.diagnosis.waits import SETTLED_S, Waits
 from nccl_supervisor.supervisor.core.rules import hang
-from nccl_supervisor.supervisor.core.snapshot import DEFAULT_GROUP, RankView, Snapshot
-from nccl_supervisor.supervisor.core.verdict import Countdown, Finding, Verdict
-from nccl_supervisor.supervisor.core.waits import SETTLED_S, Waits
 
 _SHUTDOWN_HINT = "Look for a thread that is not a daemon, an atexit hook, or a group that was never destroyed."
 _FROZEN_HINT = (

@@ -1,0 +1,1 @@
+"""Watches the workers that another launcher starts, under `supervisor agent`."""

@@ -1,0 +1,111 @@
+"""The workers that another launcher has started, from their first connection until an attempt takes them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nccl_supervisor.agent.external.process import ExternalTree
+from nccl_supervisor.agent.runtime.console import Console
+from nccl_supervisor.agent.workers.listener import Connection, WorkerListener
+from nccl_supervisor.agent.workers.rank import Rank, Spawn
+from nccl_supervisor.ncclext.shared.messages import Escorted, Hello
+from nccl_supervisor.proto.transport import MAX_WORKERS
+from nccl_supervisor.proto.v1.supervisor_pb2 import Offer
+
+_UNSEEN = (
+    "cannot see the workers' processes, which are in another pid namespace or another user's. They measure their own "
+    "work and end themselves. A rank that is stopped or holds the GIL shows no stack, and gets the busy timeout. "
+    "To see more, set shareProcessNamespace and run both containers as one user."
+)
+
+
+@dataclass(eq=False)
+class Arrival:
+    hello: Hello
+    facts: Escorted
+    rank: Rank
+    tree: ExternalTree
+    taken: bool = False
+
+
+class Arrivals:
+    def __init__(
+        self, socket: Path, make_rank: Callable[[int, Spawn], Rank], on_change: Callable[[], None], console: Console
+    ) -> None:
+        self.listener = WorkerListener(socket, self._serve)
+        self._make_rank = make_rank
+        self._on_change = on_change
+        self._console = console
+        self._known: dict[int, Arrival] = {}  # By key, in the order of their arrival.
+
+    def expect(self, hello: Hello) -> Arrival:
+        """For a worker that was attached to an earlier sidecar. It may be gone, or unable to speak."""
+        arrival = self._arrival(hello)
+        arrival.rank.attachment(hello["pid"])
+        arrival.tree.follow()
+        return arrival
+
+    def candidates(self) -> list[Arrival]:
+        """The free workers of one world, in the order of their ranks. Of several worlds, the largest."""
+        worlds: dict[object, dict[int, Arrival]] = defaultdict(dict)
+        for arrival in self._known.values():
+            if not arrival.taken:
+                facts = arrival.facts
+                world = worlds[facts["world_size"], facts["store_port"], facts["restarts"]]
+                if (rival := world.get(arrival.rank.number)) is None or rival.tree.gone:
+                    world[arrival.rank.number] = arrival
+        # A worker that has died stays with its world, so that a failure at the very start is named too.
+        live = [world for world in worlds.values() if any(not a.tree.gone or a.tree.present for a in world.values())]
+        kept = {arrival for world in live for arrival in world.values()}
+        self._known = {key: a for key, a in self._known.items() if a in kept or not a.tree.gone or a.tree.present}
+        largest = max(live, key=lambda world: next(iter(world.values())).facts["world_size"], default={})
+        return [largest[rank] for rank in sorted(largest)]
+
+    def _arrival(self, hello: Hello) -> Arrival:
+        facts, pid = hello["escorted"], int(hello["pid"])
+        if facts is None or not 0 <= hello["rank"] < facts["world_size"] < 2**32:
+            raise ValueError("not a worker of another launcher")
+        if facts["key"] not in self._known:
+            tree = ExternalTree(pid, facts, str(self.listener.path), self._on_change)
+
+            def adopt(on_change: Callable[[], None]) -> ExternalTree:
+                tree.on_change = on_change
+                return tree
+
+            rank = self._make_rank(hello["rank"], adopt)
+            tree.ask_to_die = lambda: rank.worker.send({"die": True}) if rank.worker else None
+            self._known[facts["key"]] = Arrival(hello, facts, rank, tree)
+            self._on_change()
+        return self._known[facts["key"]]
+
+    async def _serve(self, hello: Hello, connection: Connection) -> None:
+        arrival = self._arrival(hello)
+        try:
+            if hello["purpose"] == "witness":
+                await arrival.tree.hear_witness(connection)
+            else:
+                if not arrival.tree.visible and hello["purpose"] == "messages" and arrival.tree.present:
+                    self._console.say_once(_UNSEEN)
+                await arrival.rank.attachment(arrival.tree.pid).serve(connection, for_dumps=hello["purpose"] == "dumps")
+        finally:
+            arrival.tree.follow()
+
+
+def offer_of(candidates: list[Arrival]) -> Offer | None:
+    """None until the ranks are consecutive, as a node's are once all have come."""
+    if not 0 < len(candidates) <= MAX_WORKERS:
+        return None
+    first, facts = candidates[0].rank.number, candidates[0].facts
+    if candidates[-1].rank.number != first + len(candidates) - 1:
+        return None
+    return Offer(
+        first_rank=first,
+        workers=len(candidates),
+        world_size=facts["world_size"],
+        store_port=facts["store_port"],
+        restarts=facts["restarts"],
+        max_restarts=facts["max_restarts"],
+    )

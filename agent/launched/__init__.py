@@ -1,0 +1,1 @@
+"""Starts the workers and their store, under `supervisor run`."""

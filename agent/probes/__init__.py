@@ -1,0 +1,1 @@
+"""Measures the node and its processes from outside."""

@@ -1,0 +1,1 @@
+"""Carries out what the node's core decides: the stream, the timers and the stages of an attempt."""

@@ -1,0 +1,117 @@
+"""This node's ranks in one attempt, and the stages that end them. Every stage has a deadline."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Callable
+
+from nccl_supervisor.agent.probes import activity
+from nccl_supervisor.agent.runtime.clock import Clock
+from nccl_supervisor.agent.workers.rank import Rank
+from nccl_supervisor.ncclext.shared.messages import AgentMessage
+from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest, Start
+
+_LOOK_S = 0.8
+_FENCE_S = 2.0
+_ABORT_S = 3.0
+# A process that is stuck in a driver takes SIGKILL only when the driver lets go.
+KILL_S = 120.0
+
+
+class Attempt:
+    def __init__(self, number: int, start: Start, clock: Clock) -> None:
+        self.number = number
+        self.start = start
+        self.ranks: dict[int, Rank] = {}
+        self.fenced = False
+        self.over = False  # Its processes are gone.
+        self._clock = clock
+
+    @property
+    def statuses(self) -> list[int]:
+        """Of the ranks that have exited."""
+        return [rank.exit.status for rank in self.ranks.values() if rank.exit]
+
+    async def look(self, request: LookRequest) -> None:
+        """Returns when the ranks that can answer have, or when they have had long enough."""
+        message: AgentMessage = {
+            "look": {"id": request.id, "deep": request.deep, "evidence": request.evidence, "locate": request.locate}
+        }
+        for rank in self.ranks.values():
+            if worker := rank.listening:
+                worker.send(message if rank.tree.visible else {**message, "measure": True})
+
+        def answered() -> bool:
+            workers = (rank.listening for rank in self.ranks.values())
+            return all(worker is None or worker.answered == request.id for worker in workers)
+
+        mute = [rank for rank in self.ranks.values() if request.deep and rank.exit is None and not rank.listening]
+        await asyncio.gather(
+            self._clock.until(answered, _LOOK_S), self._measure(answered), *(rank.dump_stacks() for rank in mute)
+        )
+
+    async def fence(self, save_timeout_s: float) -> None:
+        """Afterwards no rank runs user code: each is fenced, or has been sent SIGKILL."""
+        self.fenced = True
+        await asyncio.gather(*(self._fence(rank, save_timeout_s) for rank in self.ranks.values()))
+        # Not before the rest are fenced, or they would fail on the closed connections and bury the cause.
+        for rank in self.ranks.values():
+            if not (rank.worker and rank.worker.abortable):
+                rank.tree.kill()
+
+    async def abort(self) -> int:
+        """Returns how many ranks did."""
+        workers = [rank.worker for rank in self.ranks.values() if rank.worker and rank.worker.abortable]
+        for worker in workers:
+            worker.send({"abort": True})
+        await self._clock.until(lambda: all(w.aborted is not None or not w.connected for w in workers), _ABORT_S)
+        return sum(bool(worker.aborted) for worker in workers)
+
+    async def stop(self, number: int, save_timeout_s: float) -> list[int]:
+        """Pass on a signal and give the workers time to act on it. Returns the ranks that are still running."""
+        await self._clock.until(lambda: all(rank.tree.pid or rank.tree.gone for rank in self.ranks.values()), _FENCE_S)
+        for rank in self.ranks.values():
+            rank.tree.signal_group(number)
+            rank.tree.signal_group(signal.SIGCONT)  # A stopped worker would never see it.
+        await self._clock.until(lambda: all(rank.finished for rank in self.ranks.values()), save_timeout_s)
+        return [rank.number for rank in self.ranks.values() if not rank.finished]
+
+    async def kill(self) -> list[int]:
+        """Returns the ranks whose processes would not die."""
+        for rank in self.ranks.values():
+            rank.tree.kill()
+        await self._clock.until(lambda: all(rank.tree.gone and rank.exit for rank in self.ranks.values()), KILL_S)
+        survivors = [rank.number for rank in self.ranks.values() if not rank.tree.gone]
+        self.over = not survivors
+        return survivors
+
+    async def _fence(self, rank: Rank, save_timeout_s: float) -> None:
+        worker = rank.worker
+        if worker is None or not worker.connected:
+            return
+        worker.send({"fence_within_s": save_timeout_s})
+        deadline = self._clock.now() + save_timeout_s + _FENCE_S
+
+        def settled() -> bool:
+            return worker.abortable is not None or not worker.connected
+
+        await self._clock.until(lambda: settled() or worker.silent, deadline - self._clock.now())
+        if worker.silent and not settled():  # Some writers hold the GIL for a whole file.
+            if not rank.dump_is_current:
+                await rank.dump_stacks()
+            if rank.dump_shows_save:
+                await self._clock.until(settled, deadline - self._clock.now())
+
+    async def _measure(self, answered: Callable[[], bool]) -> None:
+        now = self._clock.now()
+        due = {n: rank for n, rank in self.ranks.items() if rank.exit is None and rank.meter.is_due(now)}
+        if not all(rank.tree.visible for rank in due.values()):
+            await self._clock.until(answered, _LOOK_S)
+        if trees := {number: tree for number, rank in due.items() if (tree := rank.to_measure())}:
+            workers = {rank.tree.pid for rank in self.ranks.values()}
+            measuring = asyncio.to_thread(activity.measure, trees, self.start.store.port, workers)
+            with contextlib.suppress(asyncio.TimeoutError):
+                for number, usage in (await asyncio.wait_for(measuring, _LOOK_S)).items():
+                    due[number].meter.add(usage, now)

@@ -1,0 +1,1 @@
+"""Hears the ranks: their connections, messages, stack dumps and processes."""

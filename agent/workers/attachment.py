@@ -1,0 +1,135 @@
+"""What the agent has heard from one worker."""
+
+from __future__ import annotations
+
+import json
+from collections import deque
+from collections.abc import Callable
+from typing import Any, cast
+
+from google.protobuf.json_format import ParseDict, ParseError
+
+from nccl_supervisor.agent.runtime.clock import Clock
+from nccl_supervisor.agent.workers.listener import Connection
+from nccl_supervisor.ncclext.shared import messages
+from nccl_supervisor.ncclext.shared.messages import AgentMessage, Links, Recipe, Usage, WorkerMessage
+from nccl_supervisor.proto.v1.observation_pb2 import BlindSpot, Heartbeat, Look
+
+_MAX_DUMP_BYTES = 1 << 20
+_RATE_WINDOW_S = 10.0
+_SILENT_AFTER_S = 1.5
+
+
+class Attachment:
+    def __init__(self, pid: int, clock: Clock, on_news: Callable[[], None], warn: Callable[[str], None]) -> None:
+        self.pid = pid
+        self.thread_id = 0
+        self.heartbeat = Heartbeat()
+        self.look: Look | None = None
+        self.moved_at = clock.now()
+        self.ended_at: float | None = None
+        self.answered = 0  # The id of the last look.
+        self.abortable: bool | None = None  # None until it is fenced.
+        self.aborted: bool | None = None
+        self.recorder = ""  # The end of its Flight Recorder, as of its last evidence.
+        self.recipe: Recipe | None = None
+        self.blind_spots: list[BlindSpot] = []
+        self.links: Links = {"ras_address": "", "retry_s": 0.0}  # As of its last look.
+        self.usage: Usage | None = None  # Its own measure, until it has been used.
+        self.dump = b""
+        self.dump_grew_at = 0.0
+        self.open_connections = 0
+        self._connection: Connection | None = None
+        self._clock = clock
+        self._on_news = on_news
+        self._warn = warn
+        self._heard_at = clock.now()
+        self._paused_until = 0.0
+        self._counts: deque[tuple[float, int]] = deque()
+
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None
+
+    @property
+    def silent(self) -> bool:
+        return self._clock.now() - self._heard_at >= _SILENT_AFTER_S
+
+    @property
+    def paused(self) -> bool:
+        return self._clock.now() < self._paused_until
+
+    @property
+    def collectives_per_s(self) -> float:
+        if len(self._counts) < 2:
+            return 0.0
+        (first_at, first), (_, last) = self._counts[0], self._counts[-1]
+        return max(last - first, 0) / max(self._clock.now() - first_at, 1e-3)
+
+    def send(self, message: AgentMessage) -> None:
+        if self._connection:
+            self._connection.send(message)
+
+    async def serve(self, connection: Connection, *, for_dumps: bool) -> None:
+        self.open_connections += 1
+        try:
+            await (self._read_dumps(connection) if for_dumps else self._read_messages(connection))
+        finally:
+            self.open_connections -= 1
+            self._on_news()
+
+    async def _read_dumps(self, connection: Connection) -> None:
+        while data := await connection.read():
+            self.dump, self.dump_grew_at = (self.dump + data)[-_MAX_DUMP_BYTES:], self._clock.now()
+
+    async def _read_messages(self, connection: Connection) -> None:
+        self._connection = connection
+        try:
+            while line := await connection.read_line():
+                self._take(json.loads(line))
+        except (ValueError, TypeError, AttributeError, ParseError) as error:
+            self._warn(f"it is no longer watched, after a message that we cannot read: {error}")
+        finally:
+            self._connection = None
+
+    def _take(self, message: WorkerMessage) -> None:
+        now = self._heard_at = self._clock.now()
+        news = not message.keys() <= {"heartbeat", "recorder", "recipe", "usage", "pause_s"}
+        if "heartbeat" in message:
+            news |= self._take_heartbeat(Heartbeat(**cast(Any, message["heartbeat"])), now)
+        if "look" in message:
+            self.look = Look(**cast(Any, message["look"]))
+            self.answered = self.look.id or self.answered
+            if self.ended_at is None and (self.look.HasField("ending") or self.look.HasField("error")):
+                self.ended_at = now
+        if "blind_spots" in message:  # A newer worker may know more of them than we do.
+            spots = cast(Any, message["blind_spots"])
+            self.blind_spots = [ParseDict(spot, BlindSpot(), ignore_unknown_fields=True) for spot in spots]
+        if "pause_s" in message:
+            self._paused_until = now + message["pause_s"]
+            self.moved_at = now
+        if "warning" in message:
+            self._warn(message["warning"])
+        self.thread_id = message.get("thread_id", self.thread_id)
+        self.recorder = message.get("recorder", self.recorder)
+        self.links = message.get("links", self.links)
+        self.recipe = message.get("recipe", self.recipe)
+        self.usage = message.get("usage", self.usage)
+        self.abortable = message.get("fenced", self.abortable)
+        self.aborted = message.get("aborted", self.aborted)
+        if news:
+            self._on_news()
+
+    def _take_heartbeat(self, heartbeat: Heartbeat, now: float) -> bool:
+        before, self.heartbeat = self.heartbeat, heartbeat
+        if (heartbeat.progress, heartbeat.phase) != (before.progress, before.phase):
+            self.moved_at = max(self.moved_at, now - (heartbeat.still_s if heartbeat.phase == before.phase else 0))
+        if heartbeat.collectives:
+            self._counts.append((now, heartbeat.collectives))
+            while now - self._counts[0][0] > _RATE_WINDOW_S:
+                self._counts.popleft()
+        return _news(heartbeat) != _news(before)
+
+
+def _news(heartbeat: Heartbeat) -> object:
+    return messages.news(heartbeat.phase, heartbeat.seems_waiting, heartbeat.watchdog_error, heartbeat.collectives)

@@ -1,0 +1,1 @@
+"""Builds a worker's heartbeats, looks and last words."""

@@ -1,0 +1,207 @@
+"""Makes a worker's heartbeats and looks, from its groups and its main thread."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+
+from nccl_supervisor.ncclext.backends import c10d
+from nccl_supervisor.ncclext.observe import errors
+from nccl_supervisor.ncclext.observe.ending import ScriptEnd
+from nccl_supervisor.ncclext.observe.groups import Groups
+from nccl_supervisor.ncclext.shared import frames, reading
+from nccl_supervisor.ncclext.shared.frames import Step
+from nccl_supervisor.ncclext.shared.messages import Call, Ending, Error, Heartbeat, Look, LookRequest
+
+# A longer gap between polls means that we were suspended or that the GIL was held. Neither is waiting.
+_MAX_STEP_S = 0.5
+# How long a rank stands still before it seems to wait, with and without a sign from the counters or the stack.
+_SUSPECT_AFTER_S = 1.0
+_DOUBT_AFTER_S = 5.0
+
+
+class Observer:
+    def __init__(self, torch: c10d.Torch, end: ScriptEnd) -> None:
+        self._torch = torch
+        self._end = end
+        self._polled_at = time.monotonic()
+        self._instruction: Step | None = None
+        self._in_call = False
+        self._abandoned_at_count: int | None = None
+        self._progress = 0
+        self._still_s = self._parked_s = self._watched_s = self._in_collective_s = 0.0
+        self.groups = Groups(torch)
+
+    def poll(self) -> None:
+        now = time.monotonic()
+        step_s, self._polled_at = min(now - self._polled_at, _MAX_STEP_S), now
+        instruction = frames.step(frames.main_frame())
+        stayed = instruction == self._instruction
+        # The end of a long receive on Gloo moves no counter, but it is progress.
+        left_call = not stayed and self._in_call and self._parked_s >= _SUSPECT_AFTER_S
+        if self.groups.poll() or left_call:
+            self._progress += 1
+            self._still_s = self._parked_s = 0.0
+        else:
+            self._still_s += step_s
+            self._parked_s = self._parked_s + step_s if stayed else 0.0
+        self._instruction = instruction
+        self._in_call = instruction is not None and self._may_be_in_call(instruction)
+        self._watched_s += step_s
+        if self._is_in_collective(instruction):
+            self._in_collective_s += step_s
+        if self._end.root_frame is None and not self._end.ended:
+            self._find_root()
+        self._follow_abandonment()
+
+    def heartbeat(self) -> Heartbeat:
+        groups = self.groups
+        if self._end.ended:
+            phase = "ENDED"
+        else:
+            phase = "TRAINING" if groups.exist else "DESTROYED" if groups.ever_created else "STARTING"
+        return {
+            "phase": phase,
+            "progress": self._progress,
+            "collectives": groups.count,
+            "still_s": self._still_s,
+            "seems_waiting": self._seems_waiting(),
+            "watched_s": self._watched_s,
+            "in_collective_s": self._in_collective_s,
+            "watchdog_error": groups.watchdog_error,
+            "error_handling": groups.error_handling,
+        }
+
+    def look(self, request: LookRequest) -> Look:
+        current = self.groups.read(rationed=not request["evidence"])
+        if request["locate"]:
+            self.groups.locate()
+        stack, others = frames.steps(frames.main_frame()), list(frames.other_threads().values())
+        # The main thread may have gone on while the entries were read.
+        stayed = stack[:1] == [self._instruction]
+        on_gpu = self.groups.on_gpu
+        over = self._end.ended or self._end.error is not None
+        call = self._end.failed_call if over else self._call(stack)
+        handling = (self._end.exit.handling if self._end.exit else None) if over else _exception_in_hand()
+        collectives = self.groups.collectives(deep=request["deep"], failed=self._end.error is not None)
+        refused = self._end.call_was_refused and self.groups.fed_by_hooks
+        if refused and collectives and collectives[-1]["state"] != "FINISHED":
+            del collectives[-1]  # It never began, so it is no side of a mismatch.
+        for collective in collectives:
+            if collective["state"] == "CONNECTING" and call and call.get("group") == collective["group"]:
+                collective["op"] = call["name"]
+        blocked = _blocked(stack, others, on_gpu=on_gpu)
+        if blocked == "YES" and call and call["kind"] == "RECV" and not c10d.in_c10d(stack[0].code.co_filename):
+            blocked = "MAYBE"  # It has one receive open, but this `wait()` may be for something else.
+        return {
+            "id": request["id"],
+            "parked_s": self._parked_s if stayed else 0.0,
+            "blocked": blocked,
+            "doing": _doing(stack, others, on_gpu=on_gpu),
+            "site": self._end.raised_at or frames.site(frames.places(stack)),
+            "call": call,
+            "groups": self.groups.groups(),
+            "collectives": collectives,
+            "stale": not current,
+            "stacks": frames.stacks() if request["deep"] else [],
+            "error": self._end.error,
+            "handling": handling or self._end.abandoned,
+            "abandoned": self._end.abandoned is not None,
+            "ending": self._ending(),
+        }
+
+    def is_saving(self) -> bool:
+        """Whether any thread is writing a checkpoint. One that waits for its peers will never finish."""
+        main = frames.steps(frames.main_frame())
+        others = frames.other_threads().values()
+        saving = [stack for stack in others if reading.in_library_save(frames.places(stack))]
+        if reading.in_save(frames.places(main)) and not self._blocked_on_peers(main[0]):
+            saving.append(main)
+        return any(not c10d.in_c10d(stack[0].code.co_filename) for stack in saving)
+
+    def _is_in_collective(self, frame: Step | None) -> bool:
+        groups = self.groups
+        if self._in_call and not groups.on_gpu:
+            return True
+        if not groups.in_collective:
+            return False
+        # By counters that lag, a straggler would seem to wait all the while that it is late.
+        return not groups.fed_by_hooks or (frame is not None and reading.blocked(frame, on_gpu=groups.on_gpu) == "YES")
+
+    def _blocked_on_peers(self, frame: Step) -> bool:
+        stuck = self._parked_s >= _SUSPECT_AFTER_S and self.groups.in_collective
+        return stuck and reading.blocked(frame, on_gpu=self.groups.on_gpu) != "NO"
+
+    def _may_be_in_call(self, frame: Step) -> bool:
+        if c10d.in_c10d(frame.code.co_filename):
+            return True
+        # Reading the bytecode costs too much to do for a thread that is on the move.
+        settled = self._parked_s > 0.25 and self.groups.exist
+        return settled and (reading.waits_on_handle(frame) or reading.waits_on_store(frame))
+
+    def _seems_waiting(self) -> bool:
+        if self._parked_s < _SUSPECT_AFTER_S:
+            return False
+        if self._in_call:
+            return True
+        if not self.groups.exist or self.groups.known_idle:
+            return False
+        return self.groups.in_collective or self.groups.counters_blind or self._parked_s >= _DOUBT_AFTER_S
+
+    def _call(self, stack: list[Step]) -> Call | None:
+        call = self._torch.call(frames.walk(frames.main_frame()))
+        if call and call["kind"] not in ("INIT", "NEW_GROUP") and not self.groups.shows_progress(call.get("group", "")):
+            return None
+        if call or not stack or not self.groups.exist:
+            return call
+        if reading.waits_on_store(stack[0]):
+            return {"kind": "STORE", "name": "the store"}
+        return self.groups.handle_call() if reading.waits_on_handle(stack[0]) else None
+
+    def _ending(self) -> Ending | None:
+        if not self._end.ended:
+            return None
+        request = self._end.exit
+        return {
+            "status": request.status if request else None,
+            "site": request.site if request else None,
+            "left_groups_open": self.groups.exist,
+            "threads_running": any(
+                not each.daemon for each in threading.enumerate() if each is not threading.main_thread()
+            ),
+        }
+
+    def _find_root(self) -> None:
+        stack = frames.walk(frames.main_frame())
+        if stack and stack[-1].f_globals.get("__name__") in ("__main__", "runpy"):
+            self._end.root_frame = stack[-1]
+
+    def _follow_abandonment(self) -> None:
+        """A script that catches the exception and issues another collective has not abandoned its group."""
+        if self._end.abandoned is None:
+            self._abandoned_at_count = None
+        elif self._abandoned_at_count is None:
+            self._abandoned_at_count = self.groups.count
+        elif self._abandoned_at_count != self.groups.count:
+            self._end.abandoned = None
+
+
+def _blocked(main: list[Step], others: list[list[Step]], *, on_gpu: bool) -> str:
+    blocked = reading.blocked(main[0], on_gpu=on_gpu) if main else "NO"
+    return "MAYBE" if blocked == "YES" and any(map(reading.may_communicate, others)) else blocked
+
+
+def _doing(main: list[Step], others: list[list[Step]], *, on_gpu: bool) -> str:
+    doing = reading.doing(main, on_gpu=on_gpu)
+    if doing == "OTHER" and reading.waits_for_a_thread(main):
+        helpers = {reading.doing(stack, on_gpu=on_gpu) for stack in others}
+        return next((work for work in ("DEBUGGING", "SAVING", "NETWORK_CALL") if work in helpers), doing)
+    return doing
+
+
+def _exception_in_hand() -> Error | None:
+    handled: object = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    if isinstance(handled, tuple):  # Before Python 3.12.
+        handled = handled[1]
+    return errors.describe(handled) if isinstance(handled, Exception) else None

@@ -1,0 +1,1 @@
+"""What the agent imports too. Nothing here needs torch."""

@@ -1,0 +1,1 @@
+"""Finds jobs and asks their supervisors."""

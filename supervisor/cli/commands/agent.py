@@ -1,0 +1,100 @@
+"""`supervisor agent`: the companion and the sidecar."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import signal
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from nccl_supervisor.ncclext.shared.messages import SOCKET_VARIABLE
+from nccl_supervisor.proto.transport import MAX_NODES, new_id
+from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
+from nccl_supervisor.supervisor.cli.client import local_jobs
+from nccl_supervisor.supervisor.cli.flags import job_flags, rendezvous, trust, values
+from nccl_supervisor.supervisor.cli.flags.values import Duration, our_flag
+
+_STOP_SIGNALS = (signal.SIGHUP, signal.SIGQUIT)
+_MAX_SOCKET_PATH = 107
+
+
+@click.command(
+    params=[
+        *job_flags.FLAGS,
+        our_flag(
+            "shutdown-timeout",
+            "Time for workers to finish a save before they are killed.  [default: 30s]",
+            type=Duration(allow_zero=True),
+            default=30,
+        ),
+        our_flag("socket", "Sidecar: where workers attach. Give them the same variable.", metavar="PATH"),
+        our_flag("exit-with-trainer", "Sidecar: exit with 0 once the trainer's processes are gone.", is_flag=True),
+    ],
+    context_settings={"allow_interspersed_args": False},
+    epilog="The flags are also read from NCCL_SUPERVISOR_<FLAG>. Durations are seconds, or 90s, 5m, 2h.",
+)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND]")
+def agent(command: tuple[str, ...], **flags: Any) -> None:
+    """Watch workers that another launcher starts, and restarts.
+
+    With a command it is that command's companion. Without one it is a sidecar, for the workers that attach to its
+    socket.
+
+    \b
+    Examples:
+      supervisor agent -- torchrun --nproc-per-node=8 --max-restarts=3 train.py
+      supervisor agent --socket=/run/nccl-supervisor/agent.sock
+    """
+    job_flags.survive_warnings()
+    if command and not shutil.which(command[0]):
+        raise click.UsageError(f"cannot run {command[0]}: no such program. Give its path, and make it executable.")
+    path = None if command else _socket_path(flags["socket"])
+    supervisor = flags["supervisor"] and values.host_port("--supervisor", flags["supervisor"], rendezvous.DAEMON_PORT)
+    setup = job_flags.setup(flags, _job_spec(flags, command), supervisor)
+    setup.hello.workers, setup.hello.sidecar = 1, path is not None
+    watched = f"the workers that have {SOCKET_VARIABLE}={path}" if path else f"the workers of {Path(command[0]).name}"
+    opening = ["; ".join([f"job {setup.hello.job.name}: watching {watched}", *setup.whereabouts])]
+    if command and (flags["socket"] or flags["exit_with_trainer"]):
+        opening.insert(0, "--socket and --exit-with-trainer have no effect with a command")
+
+    # The other commands should not pay for these.
+    from nccl_supervisor.agent.external.companion import Companion
+    from nccl_supervisor.agent.external.sidecar import Sidecar
+    from nccl_supervisor.supervisor.cli.launch.launcher import Launcher
+
+    with Launcher(setup) as launcher:
+        watcher = (
+            Sidecar(path, setup.hello, launcher.surroundings, exit_with_trainer=flags["exit_with_trainer"])
+            if path
+            else Companion(list(command), trust.environment_without_token(), setup.hello, launcher.surroundings)
+        )
+        status = launcher.run(watcher, _STOP_SIGNALS, opening)
+    launcher.exit(status)
+
+
+def _socket_path(given: str | None) -> Path:
+    path = Path(given).absolute() if given else local_jobs.root() / "agent.sock"
+    if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        raise click.UsageError(f"--socket: {path} is too long for a socket. Give at most {_MAX_SOCKET_PATH} bytes.")
+    return path
+
+
+def _job_spec(flags: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
+    job_id = new_id()
+    named = re.search(r"\0--rdzv[-_]id[=\0]([^\0]+)", "\0".join(command))
+    run_id = named[1] if named else os.environ.get("PET_RDZV_ID", "")
+    if flags["supervisor"] and not (flags["job"] or run_id):
+        raise click.UsageError("a supervisor tells the nodes of a job by its name. Give them all the same --job.")
+    program = next((word for word in command if word.endswith(".py")), command[0] if command else "")
+    # A sidecar's successor must come to the same name.
+    spec = job_flags.job_spec(
+        flags, job_id, run_id or (f"{Path(program).stem}-{job_id[:4]}" if command else socket.gethostname())
+    )
+    spec.escorted, spec.min_nodes, spec.max_nodes = True, 1, MAX_NODES
+    return spec

@@ -1,0 +1,60 @@
+"""`supervisor restart`, `stop` and `hold`: the operator's hand."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from nccl_supervisor.proto.text import plain, seconds_text
+from nccl_supervisor.proto.v1.supervisor_pb2 import ControlRequest
+from nccl_supervisor.supervisor.cli.client.client import Client
+from nccl_supervisor.supervisor.cli.commands import completion
+from nccl_supervisor.supervisor.cli.flags import trust
+from nccl_supervisor.supervisor.cli.flags.values import Duration
+
+
+@click.command(params=[*trust.CLIENT_FLAGS])
+@click.argument("job", default="", shell_complete=completion.running_jobs)
+def restart(job: str, **flags: Any) -> None:
+    """Restart a job's workers. A save under way is finished first, and no restart of its budget is used.
+
+    \b
+    Example:
+      supervisor restart llama-ft
+    """
+    report = Client(flags).control(job, ControlRequest(command=ControlRequest.RESTART))
+    click.echo(f"Restarting job {plain(report.job)}.")
+
+
+@click.command(params=[*trust.CLIENT_FLAGS])
+@click.argument("job", default="", shell_complete=completion.running_jobs)
+def stop(job: str, **flags: Any) -> None:
+    """Stop a job, as SIGTERM to all its nodes would.
+
+    \b
+    Example:
+      supervisor stop llama-ft
+    """
+    report = Client(flags).control(job, ControlRequest(command=ControlRequest.STOP))
+    click.echo(f"Stopping job {plain(report.job)}. Its workers have their --shutdown-timeout to save.")
+
+
+@click.command(params=[*trust.CLIENT_FLAGS])
+@click.argument("job", default="", shell_complete=completion.running_jobs)
+@click.option("--for", "hold_s", type=Duration(), help="How long the hold lasts.")
+@click.option("--release", is_flag=True, help="End the hold now.")
+def hold(job: str, hold_s: float | None, release: bool, **flags: Any) -> None:
+    """Run no timeout in a job for a while. Crashes and proved faults are still acted on.
+
+    \b
+    Example:
+      supervisor hold llama-ft --for 20m
+    """
+    if release == (hold_s is not None):
+        raise click.UsageError("give either --for DURATION or --release.")
+    report = Client(flags).control(job, ControlRequest(command=ControlRequest.HOLD, hold_s=hold_s or 0))
+    until = (
+        f"is on hold for {seconds_text(hold_s)}. PyTorch's own timeout still runs" if hold_s else "is no longer on hold"
+    )
+    click.echo(f"Job {plain(report.job)} {until}.")

@@ -1,0 +1,1 @@
+"""Parses and checks the flags that several commands share."""

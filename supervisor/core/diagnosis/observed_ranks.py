@@ -1,0 +1,150 @@
+"""The latest that the nodes have said of each rank of one attempt, and the snapshot that follows from it."""
+
+from __future__ import annotations
+
+import math
+
+from nccl_supervisor.proto.v1.observation_pb2 import Collective, Heartbeat, Look, RankObservation
+from nccl_supervisor.proto.v1.supervisor_pb2 import Observations
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, RasView, Snapshot, asked_status
+from nccl_supervisor.supervisor.core.layout import Layout
+
+# After sys.exit(1) the atexit hooks get a moment, since they may be flushing logs.
+_EXIT_HOOKS_S = 2.0
+
+
+class ObservedRanks:
+    """The sets are kept up to date as messages come."""
+
+    def __init__(self, node_names: list[str], layout: Layout) -> None:
+        self.node_names = node_names
+        self.layout = layout
+        self.seen = {rank: RankObservation(rank=rank) for rank in range(len(layout.places))}
+        self.looks: dict[int, Look] = {}  # The latest of each rank, however old.
+        self.running = set(self.seen)
+        self.waiting: set[int] = set()  # By their heartbeats.
+        self.ending: set[int] = set()  # In interpreter shutdown for a second or more.
+        self.failed: set[int] = set()
+        self.signalled: set[int] = set()  # Told to stop by another launcher.
+        self.slowed_by_standbys: set[int] = set()  # By place.
+        self.lost_at: dict[int, float] = {}  # By place.
+        self.changed = False  # In a way that the report shows. The reader resets it.
+        self.held_until = -math.inf
+        self._serials: dict[int, int] = {}
+        self._look_serials: dict[int, int] = {}
+        self._ended_at: dict[int, float] = {}
+        self._excused_at: dict[int, float] = {}
+
+    @property
+    def raised(self) -> set[int]:
+        """The ranks whose scripts have failed, whether or not their processes have ended."""
+        return {rank for rank, look in self.looks.items() if look.HasField("error") or look.ending.status}
+
+    @property
+    def is_steady(self) -> bool:
+        """Every rank is there, and none has come to the end of its training."""
+        if self.failed or self.lost_at or len(self.running) < len(self.seen):
+            return False
+        return all(seen.heartbeat.phase not in (Heartbeat.DESTROYED, Heartbeat.ENDED) for seen in self.seen.values())
+
+    def node_of(self, rank: int) -> str:
+        return self.node_names[self.layout.places[rank]]
+
+    def has_trained(self, rank: int) -> bool:
+        """A group that came and went between two polls is in no heartbeat, but it is in the rank's last words."""
+        if self.seen[rank].heartbeat.collectives:
+            return True
+        return rank in self.looks and any(each.state == Collective.FINISHED for each in self.looks[rank].collectives)
+
+    def is_lost(self, rank: int) -> bool:
+        return self.layout.places[rank] in self.lost_at and rank in self.running
+
+    def lose(self, place: int, now: float) -> None:
+        self.lost_at.setdefault(place, now)
+        self.waiting.difference_update(self.layout.ranks_of(place))
+        self.changed = True
+
+    def regain(self, place: int, name: str) -> None:
+        self.lost_at.pop(place, None)
+        self.node_names[place], self.changed = name, True
+
+    def observe(self, place: int, observations: Observations, now: float) -> None:
+        own, serial = self.layout.ranks_of(place), observations.serial
+        _keep(self.slowed_by_standbys, place, observations.slowed_by_standbys)
+        for seen in observations.ranks:
+            if (rank := seen.rank) in own:
+                has_look = seen.HasField("look")
+                if has_look and serial > self._look_serials.get(rank, -1):
+                    self._look_serials[rank], self.looks[rank] = serial, seen.look
+                if serial > self._serials.get(rank, -1):
+                    self._serials[rank] = serial
+                    self._take(rank, seen, seen.look if has_look else None, now)
+
+    def excuse_if_suspended(self, now: float) -> None:
+        if all(self.seen[rank].stopped for rank in self.running):
+            self._excused_at.update(dict.fromkeys(self.running, now))
+
+    def snapshot(self, look_id: int | None, now: float, ras: RasView | None = None) -> Snapshot:
+        views, since_hold_s = {}, max(now - self.held_until, 0.0)
+        for rank, seen in self.seen.items():
+            look, lost = self.looks.get(rank), self.is_lost(rank)
+            if look is not None and not (look.id == look_id and rank in self.running and not lost):
+                look = look if look.HasField("ending") or look.HasField("error") else None  # Last words stay true.
+            views[rank] = RankView(
+                rank,
+                self.node_of(rank),
+                seen,
+                look,
+                ended_at=self._ended_at.get(rank),
+                timed_s=min(now - self._excused_at.get(rank, -math.inf), since_hold_s),
+                lost_s=now - self.lost_at[self.layout.places[rank]] if lost else None,
+            )
+        return Snapshot(views, failed=bool(self.failed), ras=ras)
+
+    def _take(self, rank: int, seen: RankObservation, look: Look | None, now: float) -> None:
+        before, self.seen[rank] = self.seen[rank], seen
+        heartbeat = seen.heartbeat
+        self.changed = self.changed or _shown(seen) != _shown(before)
+        debugging = look is not None and look.doing == Look.DEBUGGING
+        if debugging or seen.paused or seen.traced:
+            self._excused_at[rank] = now
+        _keep(self.waiting, rank, heartbeat.seems_waiting and not seen.silent)
+        if seen.signalled:
+            self.signalled.add(rank)
+        if heartbeat.watchdog_error:
+            self.failed.add(rank)
+        if rank in self._ended_at and seen.pid != before.pid:  # A wrapper has started its next Python.
+            del self._ended_at[rank]
+            self.looks[rank] = seen.look
+            self.ending.discard(rank)
+        # A post-mortem debugger keeps its rank until the user quits.
+        if look is not None and look.HasField("error") and not debugging:
+            self.failed.add(rank)
+        if seen.HasField("ended_s") or seen.HasField("exit"):
+            self._take_ending(rank, seen, now)
+
+    def _take_ending(self, rank: int, seen: RankObservation, now: float) -> None:
+        self._ended_at.setdefault(rank, now - seen.ended_s)
+        if seen.HasField("exit"):
+            self.running.discard(rank)
+            self.waiting.discard(rank)
+        shutting_down = seen.heartbeat.phase == Heartbeat.ENDED and not seen.python_gone and rank in self.running
+        _keep(self.ending, rank, shutting_down and seen.ended_s >= 1)
+        lingers = (
+            shutting_down and seen.ended_s >= _EXIT_HOOKS_S and asked_status(seen, self.looks.get(rank, seen.look))
+        )
+        if lingers or seen.exit.status:
+            self.failed.add(rank)
+
+
+def _shown(seen: RankObservation) -> object:
+    heartbeat = seen.heartbeat
+    process = seen.pid, seen.HasField("heartbeat"), seen.HasField("exit"), len(seen.blind_spots)
+    return process, heartbeat.phase, heartbeat.error_handling, heartbeat.collectives > 0
+
+
+def _keep(ranks: set[int], rank: int, member: bool) -> None:
+    if member:
+        ranks.add(rank)
+    else:
+        ranks.discard(rank)

@@ -1,0 +1,1 @@
+"""Recovery: a job's state, its phases, and the moves between them."""

@@ -1,0 +1,1 @@
+"""Keeps the jobs on disk."""

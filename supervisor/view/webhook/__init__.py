@@ -1,0 +1,1 @@
+"""Posts incidents and endings to `--webhook`."""
