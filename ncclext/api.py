@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from nccl_supervisor.ncclext.runtime import current
+
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-    from nccl_supervisor.ncclext.monitor import Monitor
-
-monitor: Monitor | None = None  # Set in the process that is attached to an agent.
-
-_pause_deadlines: list[float] = []
 
 
 @contextlib.contextmanager
@@ -26,24 +21,8 @@ def expect_pause(seconds: float) -> Iterator[None]:
     """
     if not 0 <= seconds < math.inf:
         raise ValueError(f"expect_pause needs a finite number of seconds, 0 or more, not {seconds!r}")
-    deadline = time.monotonic() + seconds
-    _pause_deadlines.append(deadline)
-    _announce_pause()
-    try:
+    with current.pause(seconds):
         yield
-    finally:
-        _pause_deadlines.remove(deadline)
-        _announce_pause()
-
-
-def pause_left_s() -> float:
-    return max(max(_pause_deadlines, default=0) - time.monotonic(), 0)
-
-
-def _announce_pause() -> None:
-    # Sent by the caller, since the block may hold the GIL from its first line.
-    if monitor is not None:
-        monitor.channel.send({"pause_s": pause_left_s()})
 
 
 @contextlib.contextmanager
@@ -56,7 +35,6 @@ def process_group(backend: str | None = None, **options: Any) -> Iterator[Proces
     import torch.distributed as dist
 
     from nccl_supervisor.ncclext.backends import c10d
-    from nccl_supervisor.ncclext.observe import errors
 
     def destroy() -> None:
         if dist.is_initialized():
@@ -72,7 +50,7 @@ def process_group(backend: str | None = None, **options: Any) -> Iterator[Proces
             destroy()
         raise
     except Exception as error:
-        if monitor is not None:
-            monitor.end.abandoned = errors.describe(error)
+        if current.monitor is not None:
+            current.monitor.note_abandoned(error)
         raise
     destroy()

@@ -9,9 +9,9 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from nccl_supervisor.ncclext import api
 from nccl_supervisor.ncclext.backends import c10d
 from nccl_supervisor.ncclext.monitor import Monitor
+from nccl_supervisor.ncclext.runtime import current
 from nccl_supervisor.ncclext.runtime.channel import Channel
 from nccl_supervisor.ncclext.shared import presence, procfs
 from nccl_supervisor.ncclext.shared.messages import ATTEMPT_VARIABLE, DUMP_SIGNAL, Hello
@@ -89,12 +89,12 @@ def _watch(monitor: Monitor) -> None:
 
     def go_dormant() -> None:
         """A forked child, such as a DataLoader worker, is not the rank and must not speak for it."""
-        if api.monitor is monitor:
-            api.monitor = None
+        if current.monitor is monitor:
+            current.monitor = None
             monitor.channel.close()
             monitor.channel.discard_dumps()
 
     os.register_at_fork(after_in_child=go_dormant)
     atexit.register(monitor.close)  # The first to be registered, so the last to run.
-    api.monitor = monitor
+    current.monitor = monitor
     monitor.start()

@@ -14,12 +14,11 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nccl_supervisor.ncclext import api
 from nccl_supervisor.ncclext.backends import c10d
-from nccl_supervisor.ncclext.observe import links
+from nccl_supervisor.ncclext.observe import errors, links
 from nccl_supervisor.ncclext.observe.ending import ScriptEnd
 from nccl_supervisor.ncclext.observe.observer import Observer
-from nccl_supervisor.ncclext.runtime import poll_schedule
+from nccl_supervisor.ncclext.runtime import current, poll_schedule
 from nccl_supervisor.ncclext.runtime.abort import abort
 from nccl_supervisor.ncclext.runtime.channel import Channel, ClosedError
 from nccl_supervisor.ncclext.runtime.fence import Fence
@@ -101,6 +100,13 @@ class Monitor:
             self._running.release()
         self._torch.release()
 
+    def announce_pause(self) -> None:
+        self.channel.send({"pause_s": current.pause_left_s()})
+
+    def note_abandoned(self, error: Exception) -> None:
+        """The exception has left `process_group()`."""
+        self.end.abandoned = errors.describe(error)
+
     def _run(self) -> None:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{threading.get_native_id()}/comm", "w") as name:
             name.write("nccl-supervisor")
@@ -153,7 +159,7 @@ class Monitor:
 
     def _greet(self) -> None:
         self._sent, self._last_words_on, self._blind_spots_sent = None, (False, False), []
-        self.channel.send({"thread_id": threading.get_native_id(), "pause_s": api.pause_left_s()})
+        self.channel.send({"thread_id": threading.get_native_id(), "pause_s": current.pause_left_s()})
 
     def _report(self, closing: bool) -> None:
         heartbeat, beat = self._observer.heartbeat(), poll_schedule.beat(time.time())

@@ -21,11 +21,11 @@ from nccl_supervisor.ncclext.backends.base import Backend, GroupInfo, GroupState
 from nccl_supervisor.ncclext.backends.gloo import Gloo
 from nccl_supervisor.ncclext.backends.new_nccl import NewNccl
 from nccl_supervisor.ncclext.backends.old_nccl import OldNccl
+from nccl_supervisor.ncclext.shared.frames import in_c10d
 from nccl_supervisor.ncclext.shared.messages import Call, rank_ranges
 
 _T = TypeVar("_T")
 
-_C10D_FILES = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 _CALL_KINDS = {
     "init_process_group": "INIT",
     "new_group": "NEW_GROUP",
@@ -37,10 +37,6 @@ _CALL_KINDS = {
     "recv": "RECV",
     "irecv": "RECV",
 }
-
-
-def in_c10d(file: str) -> bool:
-    return file.endswith(_C10D_FILES)
 
 
 def _module() -> Any:

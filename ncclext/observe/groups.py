@@ -223,7 +223,7 @@ class Groups:
                         (entries.collective(unit, record.members, backend=kind, state=state), id(unit) in needed)
                     )
             if record.live and record.state and self._connecting(record.state) and not record.units:
-                chosen.append((_first_collective(name), True))
+                chosen.append((_first_collective(kind, name), True))
         chosen.sort(key=lambda pair: pair[0]["issued_at"])
         return [found for index, (found, needed) in enumerate(chosen) if needed or index >= len(chosen) - recent]
 
@@ -320,9 +320,9 @@ def _group(name: str, record: _Record) -> Group:
     }
 
 
-def _first_collective(group: str) -> Collective:
+def _first_collective(backend: str, group: str) -> Collective:
     return {
-        "backend": "nccl",
+        "backend": backend,
         "group": group,
         "seq": 1,
         "op": "collective",

@@ -92,7 +92,7 @@ class Observer:
             if collective["state"] == "CONNECTING" and call and call.get("group") == collective["group"]:
                 collective["op"] = call["name"]
         blocked = _blocked(stack, others, on_gpu=on_gpu)
-        if blocked == "YES" and call and call["kind"] == "RECV" and not c10d.in_c10d(stack[0].code.co_filename):
+        if blocked == "YES" and call and call["kind"] == "RECV" and not frames.in_c10d(stack[0].code.co_filename):
             blocked = "MAYBE"  # It has one receive open, but this `wait()` may be for something else.
         return {
             "id": request["id"],
@@ -118,7 +118,7 @@ class Observer:
         saving = [stack for stack in others if reading.in_library_save(frames.places(stack))]
         if reading.in_save(frames.places(main)) and not self._blocked_on_peers(main[0]):
             saving.append(main)
-        return any(not c10d.in_c10d(stack[0].code.co_filename) for stack in saving)
+        return any(not frames.in_c10d(stack[0].code.co_filename) for stack in saving)
 
     def _is_in_collective(self, frame: Step | None) -> bool:
         groups = self.groups
@@ -134,7 +134,7 @@ class Observer:
         return stuck and reading.blocked(frame, on_gpu=self.groups.on_gpu) != "NO"
 
     def _may_be_in_call(self, frame: Step) -> bool:
-        if c10d.in_c10d(frame.code.co_filename):
+        if frames.in_c10d(frame.code.co_filename):
             return True
         # Reading the bytecode costs too much to do for a thread that is on the move.
         settled = self._parked_s > 0.25 and self.groups.exist

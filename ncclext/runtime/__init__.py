@@ -1,1 +1,1 @@
-"""Obeys the agent: the socket, the fence, the abort and the report of an exit."""
+"""Obeys the agent: the socket, the fence, the abort, the report of an exit, and the pauses."""

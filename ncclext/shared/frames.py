@@ -26,6 +26,7 @@ _STANDARD_LIBRARY = re.compile(r"^<frozen |/lib(64)?/python3\.\d+t?/(?!site-pack
 _TORCH = re.compile(
     r"-packages/torch/|/torch/(_\w+|amp|autograd|cuda|distributed|futures|nn|optim|serialization|utils)(/|\.py$)"
 )
+_C10D_FILES = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 _OURS = "/nccl_supervisor/ncclext/"
 
 
@@ -43,6 +44,10 @@ def in_standard_library(file: str) -> bool:
 
 def in_torch(file: str) -> bool:
     return _TORCH.search(file) is not None
+
+
+def in_c10d(file: str) -> bool:
+    return file.endswith(_C10D_FILES)
 
 
 def is_users(file: str) -> bool:

@@ -14,8 +14,7 @@ import re
 from collections.abc import Iterable, Sequence
 from types import CodeType
 
-from nccl_supervisor.ncclext.backends import c10d
-from nccl_supervisor.ncclext.shared.frames import Place, Step, in_standard_library, in_torch, is_users, places
+from nccl_supervisor.ncclext.shared.frames import Place, Step, in_c10d, in_standard_library, in_torch, is_users, places
 
 _DEBUGGERS = re.compile(r"/(bdb|pdb)\.py$|/_pydevd_bundle/|/pydevd\.py$")
 _SAVING_LIBRARIES = re.compile(r"/torch/serialization\.py$|/torch/distributed/checkpoint/|/safetensors/")
@@ -59,7 +58,7 @@ def waits_on_handle(frame: Step) -> bool:
 
 def calls_a_group(frame: Step) -> bool:
     """Whether this is the instruction with which torch.distributed hands a collective to its backend."""
-    return c10d.in_c10d(frame.code.co_filename) and not _names(frame).isdisjoint(("group", "pg", "default_pg"))
+    return in_c10d(frame.code.co_filename) and not _names(frame).isdisjoint(("group", "pg", "default_pg"))
 
 
 def waits_on_store(frame: Step) -> bool:
@@ -72,7 +71,7 @@ def blocked(frame: Step, *, on_gpu: bool) -> str:
     file = frame.code.co_filename
     if in_standard_library(file) or "sleep" in _names(frame):
         return "NO"
-    if c10d.in_c10d(file) or _COLLECTIVE_WAITERS.search(file) or waits_on_handle(frame):
+    if in_c10d(file) or _COLLECTIVE_WAITERS.search(file) or waits_on_handle(frame):
         return "YES"
     if not on_gpu:
         return "NO"
