@@ -58,7 +58,7 @@ def test_torchrun_does_not_end_the_victims_before_they_have_spoken(sandbox):
 def test_a_hang_in_shutdown_is_not_trained_again(sandbox):
     script = sandbox.script(
         "import atexit, time\n"
-        "from nccl_supervisor.ncclext.api import monitor\n"
+        "from nccl_supervisor.ncclext.runtime.current import monitor\n"
         "while not monitor.end.root_frame:\n"  # Only a script that outlasts one poll is known to have returned.
         "    time.sleep(0.01)\n"
         "print('trained')\n"

@@ -127,11 +127,12 @@ def test_a_hosted_group_reports_an_exception_and_does_not_hang(sandbox, backend)
 
 def test_our_thread_is_joined_before_the_interpreter_ends(sandbox):
     script = sandbox.script(
-        "import os, sys\n"
-        "class Witness:\n"
-        "    def __del__(self, write=os.write, running=sys.modules['nccl_supervisor.ncclext.api'].monitor._running):\n"
+        "import os\n"
+        "from nccl_supervisor.ncclext.runtime.current import monitor\n"
+        "class Last:\n"
+        "    def __del__(self, write=os.write, running=monitor._running):\n"
         "        write(1, b'running' if running.locked() else b'joined')\n"
-        "witness = Witness()\n"
+        "last = Last()\n"
     )
 
     assert sandbox.run(script).stdout == "joined"
