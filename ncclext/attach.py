@@ -14,16 +14,18 @@ from nccl_supervisor.ncclext.monitor import Monitor
 from nccl_supervisor.ncclext.runtime import current
 from nccl_supervisor.ncclext.runtime.channel import Channel
 from nccl_supervisor.ncclext.shared import presence, procfs
-from nccl_supervisor.ncclext.shared.messages import ATTEMPT_VARIABLE, DUMP_SIGNAL, Hello
+from nccl_supervisor.ncclext.shared.messages import ATTEMPT_VARIABLE, DUMP_SIGNAL, FOR_MESSAGES, Hello
 
 if TYPE_CHECKING:
-    from nccl_supervisor.ncclext.standby.recipe import Recorder
+    from nccl_supervisor.ncclext.standby.recipe import RecipeRecorder
 
 
-def as_launched(socket: str, recorder: Recorder | None) -> None:
+def as_launched(socket: str, recorder: RecipeRecorder | None) -> None:
     place, attempt = _given_place(), int(os.environ[ATTEMPT_VARIABLE])
     channel = Channel(socket)
-    channel.connect({"purpose": "messages", "rank": place[0], "pid": os.getpid(), "attempt": attempt, "escorted": None})
+    channel.connect(
+        {"purpose": FOR_MESSAGES, "rank": place[0], "pid": os.getpid(), "attempt": attempt, "escorted": None}
+    )
     _watch(Monitor(channel, place, recorder=recorder))
 
 
@@ -31,8 +33,8 @@ def beside_torchrun(socket: str) -> None:
     from nccl_supervisor.ncclext.runtime import exit_reporter
 
     place, key, parent = _given_place(), presence.enter(socket), os.getpid()
-    exit_reporter.fork(socket, lambda worker: _escorted_hello(place, worker, key, witness=parent))
-    hello = _escorted_hello(place, os.getpid(), key, witness=parent)  # Now, before the script changes the variables.
+    exit_reporter.fork(socket, lambda worker: _external_hello(place, worker, key, reporter=parent))
+    hello = _external_hello(place, os.getpid(), key, reporter=parent)  # Now, before the script changes the variables.
     _watch(Monitor(Channel(socket), place, introduce=lambda _: hello))
 
 
@@ -41,7 +43,7 @@ def once_it_has_a_group(socket: str, dumps_fd: int | None = None) -> None:
     if threading.current_thread() is not threading.main_thread():
         return
     channel = Channel(socket, dumps_fd)
-    monitor = Monitor(channel, None, introduce=lambda place: _escorted_hello(place, os.getpid(), key, witness=0))
+    monitor = Monitor(channel, None, introduce=lambda place: _external_hello(place, os.getpid(), key, reporter=0))
     _watch(monitor)
     parent = os.getpid()
 
@@ -58,13 +60,13 @@ def _given_place() -> tuple[int, int]:
     return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 
 
-def _escorted_hello(place: tuple[int, int], pid: int, key: int, *, witness: int) -> Hello:
+def _external_hello(place: tuple[int, int], pid: int, key: int, *, reporter: int) -> Hello:
     def number(name: str) -> int:
         text = os.environ.get(name, "")
         return min(int(text), 10**9) if text.isdecimal() else 0
 
     return {
-        "purpose": "messages",
+        "purpose": FOR_MESSAGES,
         "rank": place[0],
         "pid": pid,
         "attempt": None,
@@ -74,7 +76,7 @@ def _escorted_hello(place: tuple[int, int], pid: int, key: int, *, witness: int)
             "store_port": number("MASTER_PORT"),
             "restarts": number("TORCHELASTIC_RESTART_COUNT"),
             "max_restarts": number("TORCHELASTIC_MAX_RESTARTS"),
-            "witness": witness,
+            "witness": reporter,
             "identity": procfs.identity(pid),
         },
     }
@@ -87,14 +89,14 @@ def _watch(monitor: Monitor) -> None:
     if not faulthandler.is_enabled():
         faulthandler.enable(dumps, all_threads=True)
 
-    def go_dormant() -> None:
+    def detach() -> None:
         """A forked child, such as a DataLoader worker, is not the rank and must not speak for it."""
         if current.monitor is monitor:
             current.monitor = None
             monitor.channel.close()
             monitor.channel.discard_dumps()
 
-    os.register_at_fork(after_in_child=go_dormant)
+    os.register_at_fork(after_in_child=detach)
     atexit.register(monitor.close)  # The first to be registered, so the last to run.
     current.monitor = monitor
     monitor.start()

@@ -34,7 +34,7 @@ from nccl_supervisor.ncclext.shared.messages import (
 )
 
 if TYPE_CHECKING:
-    from nccl_supervisor.ncclext.standby.recipe import Recorder
+    from nccl_supervisor.ncclext.standby.recipe import RecipeRecorder
 
 _POLL_WHILE_SAVING_S = 0.01
 _LAST_WORDS_S = 3.0
@@ -49,7 +49,7 @@ class Monitor:
         place: tuple[int, int] | None,
         *,
         introduce: Callable[[tuple[int, int]], Hello] | None = None,
-        recorder: Recorder | None = None,
+        recorder: RecipeRecorder | None = None,
     ) -> None:
         """Must run on the main thread.
 

@@ -1,7 +1,7 @@
 """Decides what this Python is to us, before its script's first line.
 
 - Our agent has started it: it is the rank, or a standby for one.
-- torchrun has started it: it is the rank too, and gets a witness.
+- torchrun has started it: it is the rank too, and gets an exit reporter.
 - Otherwise it may become a rank, as the children of `torch.multiprocessing.spawn` and Lightning do. Nothing happens
   until it imports torch, and the agent hears of it once it has a group.
 
@@ -39,7 +39,7 @@ def _start(launch_environment: Mapping[str, str]) -> None:
     from nccl_supervisor.ncclext.shared import settings
 
     settings.prepare_for_torch()
-    del os.environ[SOCKET_VARIABLE]  # The rank's children stay dormant.
+    del os.environ[SOCKET_VARIABLE]  # The rank's children do not attach.
     if not launched:
         attach.beside_torchrun(os.path.abspath(socket))
         return
@@ -47,7 +47,7 @@ def _start(launch_environment: Mapping[str, str]) -> None:
     if (preload := os.environ.pop(RECIPE_VARIABLE, None)) is not None:
         from nccl_supervisor.ncclext.standby import recipe, standby
 
-        recorder = recipe.Recorder(filter(None, preload.split(",")))
+        recorder = recipe.RecipeRecorder(filter(None, preload.split(",")))
         if standby_fd:
             standby.pause(int(standby_fd), recorder, launch_environment)
     attach.as_launched(socket, recorder)
@@ -66,10 +66,10 @@ def _await_torch(socket: str) -> None:
 
     def note(name: str) -> None:
         if name == "torch":
-            observer.remove()
+            listener.remove()
             _guarded(attach_now)
 
-    observer = imports.Observer(note)
+    listener = imports.Listener(note)
 
 
 def _guarded(function: Callable[[], None]) -> None:

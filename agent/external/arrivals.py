@@ -11,7 +11,7 @@ from nccl_supervisor.agent.external.process import ExternalTree
 from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.agent.workers.listener import Connection, WorkerListener
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
-from nccl_supervisor.ncclext.shared.messages import Escorted, Hello
+from nccl_supervisor.ncclext.shared.messages import FOR_DUMPS, FOR_EXIT_REPORT, FOR_MESSAGES, ExternalWorker, Hello
 from nccl_supervisor.proto.transport import MAX_WORKERS
 from nccl_supervisor.proto.v1.supervisor_pb2 import Offer
 
@@ -25,7 +25,7 @@ _UNSEEN = (
 @dataclass(eq=False)
 class Arrival:
     hello: Hello
-    facts: Escorted
+    facts: ExternalWorker
     rank: Rank
     tree: ExternalTree
     taken: bool = False
@@ -55,7 +55,7 @@ class Arrivals:
             if not arrival.taken:
                 facts = arrival.facts
                 world = worlds[facts["world_size"], facts["store_port"], facts["restarts"]]
-                if (rival := world.get(arrival.rank.number)) is None or rival.tree.gone:
+                if (earlier := world.get(arrival.rank.number)) is None or earlier.tree.gone:
                     world[arrival.rank.number] = arrival
         # A worker that has died stays with its world, so that a failure at the very start is named too.
         live = [world for world in worlds.values() if any(not a.tree.gone or a.tree.present for a in world.values())]
@@ -76,20 +76,20 @@ class Arrivals:
                 return tree
 
             rank = self._make_rank(hello["rank"], adopt)
-            tree.ask_to_die = lambda: rank.worker.send({"die": True}) if rank.worker else None
+            tree.ask_to_kill_itself = lambda: rank.worker.send({"die": True}) if rank.worker else None
             self._known[facts["key"]] = Arrival(hello, facts, rank, tree)
             self._on_change()
         return self._known[facts["key"]]
 
     async def _serve(self, hello: Hello, connection: Connection) -> None:
-        arrival = self._arrival(hello)
+        arrival, purpose = self._arrival(hello), hello["purpose"]
         try:
-            if hello["purpose"] == "witness":
-                await arrival.tree.hear_witness(connection)
+            if purpose == FOR_EXIT_REPORT:
+                await arrival.tree.read_exit_report(connection)
             else:
-                if not arrival.tree.visible and hello["purpose"] == "messages" and arrival.tree.present:
+                if not arrival.tree.visible and purpose == FOR_MESSAGES and arrival.tree.present:
                     self._console.say_once(_UNSEEN)
-                await arrival.rank.attachment(arrival.tree.pid).serve(connection, for_dumps=hello["purpose"] == "dumps")
+                await arrival.rank.attachment(arrival.tree.pid).serve(connection, for_dumps=purpose == FOR_DUMPS)
         finally:
             arrival.tree.follow()
 

@@ -1,6 +1,6 @@
 """A worker that another launcher has started. We are not its parent, and may not even share its pid namespace.
 
-Its exit status comes from its witness if it has one, and otherwise from the kernel, if we are in time.
+Its exit status comes from its exit reporter if it has one, and otherwise from the kernel, if we are in time.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import psutil
 from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.agent.workers.process import Tree
 from nccl_supervisor.ncclext.shared import presence, procfs
-from nccl_supervisor.ncclext.shared.messages import Escorted, Testimony
+from nccl_supervisor.ncclext.shared.messages import ExitReport, ExternalWorker
 
 _FIRST_POLL_S = 0.002
 _POLL_S = 0.25
@@ -31,21 +31,22 @@ _PIDFD_INFO_EXIT = 0x8
 
 
 class ExternalTree(Tree):
-    def __init__(self, pid: int, facts: Escorted, socket: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, pid: int, facts: ExternalWorker, socket: str, on_change: Callable[[], None]) -> None:
         super().__init__(on_change)
-        self.pid, self.root_pid = pid, facts["witness"] or pid
+        self._reporter = facts["witness"]  # The pid of its exit reporter, or 0.
+        self.pid, self.root_pid = pid, self._reporter or pid
         self.visible = bool(facts["identity"]) and procfs.identity(pid) == facts["identity"] and _may_signal(pid)
-        self.pardoned = False  # Its script had returned, so the launcher is told that it succeeded.
+        self.exits_with_0 = False  # Its script had returned, so the launcher is told that it succeeded.
         self.ends_last = False  # torchrun calls the first failure that it sees the root cause.
-        self.found_by_group = not facts["witness"]
-        self.ask_to_die: Callable[[], None] = lambda: None
+        self.found_by_group = not self._reporter
+        self.ask_to_kill_itself: Callable[[], None] = lambda: None
         self._facts = facts
         self._socket = socket
         self._released = asyncio.Event()
         self._follower: asyncio.Task[None] | None = None
         self._pidfd: int | None = None
         with contextlib.suppress(OSError, AttributeError):
-            self._pidfd = os.pidfd_open(pid) if self.visible and not facts["witness"] else None
+            self._pidfd = os.pidfd_open(pid) if self.visible and not self._reporter else None
 
     @property
     def present(self) -> bool:
@@ -57,7 +58,7 @@ class ExternalTree(Tree):
         if self.gone:
             return
         if not self._is_ours():
-            self.ask_to_die()
+            self.ask_to_kill_itself()
             return
         with contextlib.suppress(psutil.Error):
             worker = psutil.Process(self.pid)
@@ -71,19 +72,19 @@ class ExternalTree(Tree):
             self._follower.cancel()
         self._follower = asyncio.create_task(self._follow())
 
-    async def hear_witness(self, connection: Connection) -> None:
-        testimony: Testimony = json.loads(await connection.read_line())
-        self.signalled |= bool(testimony.get("signalled"))
-        if "status" not in testimony:
+    async def read_exit_report(self, connection: Connection) -> None:
+        report: ExitReport = json.loads(await connection.read_line())
+        self.signalled |= bool(report.get("signalled"))
+        if "status" not in report:
             self.on_change()
             return
-        self._end(int(testimony["status"]))
-        # The witness keeps the failure from the launcher until we answer, or until it has waited long enough.
+        self._end(int(report["status"]))
+        # The exit reporter keeps the failure from the launcher until we answer, or until it has waited long enough.
         waits = [asyncio.create_task(self._released.wait()), asyncio.create_task(connection.read())]
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.sleep(_LAUNCHERS_POLL_S if self.ends_last else 0)
-            connection.send({"leave_with": 0 if self.pardoned else testimony["status"]})
+            connection.send({"leave_with": 0 if self.exits_with_0 else report["status"]})
         finally:
             for task in waits:
                 task.cancel()
@@ -102,8 +103,8 @@ class ExternalTree(Tree):
                 break
             await asyncio.sleep(pause_s)
             pause_s = min(pause_s * 1.5, _POLL_S)
-        if self._facts["witness"]:
-            await asyncio.sleep(_POLL_S)  # Its word may still be on the way.
+        if self._reporter:
+            await asyncio.sleep(_POLL_S)  # Its report may still be on the way.
         self._end(self._status_after_reaping() if status is None else status)
 
     def _state(self) -> tuple[int | None, bool]:

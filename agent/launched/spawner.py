@@ -18,7 +18,7 @@ from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.agent.workers.listener import Connection, WorkerListener
 from nccl_supervisor.agent.workers.process import ProcessTree
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
-from nccl_supervisor.ncclext.shared.messages import RECIPE_VARIABLE, Hello
+from nccl_supervisor.ncclext.shared.messages import FOR_DUMPS, RECIPE_VARIABLE, Hello
 
 _RESOLVE_TRIES = 5  # A second apart. A new pod's name can take a moment to appear.
 _SLOWER_BESIDE_TRAINING = 3
@@ -59,7 +59,7 @@ class Spawner:
                     self._starting.remove(local_rank)
                     self._start_up_s = max(self._start_up_s, self._clock.now() - self._started_at)
                 self.standbys.tend(local_rank, worker.recipe, environment, _SLOWER_BESIDE_TRAINING * self._start_up_s)
-        self.standbys.mind_memory()
+        self.standbys.end_if_memory_is_low()
 
     async def close(self) -> None:
         self._listener.close()
@@ -86,7 +86,7 @@ class Spawner:
     async def _serve_worker(self, hello: Hello, connection: Connection) -> None:
         attempt = self._attempt
         if attempt and hello["attempt"] == attempt.number and (rank := attempt.ranks.get(hello["rank"])):
-            await rank.attachment(int(hello["pid"])).serve(connection, for_dumps=hello["purpose"] == "dumps")
+            await rank.attachment(int(hello["pid"])).serve(connection, for_dumps=hello["purpose"] == FOR_DUMPS)
 
 
 async def _check_resolves(host: str) -> None:

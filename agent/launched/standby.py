@@ -75,10 +75,10 @@ class Standby:
         with open(os.devnull, "wb") as nowhere:
             fds = [own if fd is None else nowhere.fileno() if fd < 0 else fd for own, fd in enumerate(output, 1)]
             self._send(b"go", {name: environment[name] for name in messages.PER_ATTEMPT_VARIABLES}, fds)
-        self._hang_up()
+        self._disconnect()
 
     def discard(self) -> None:
-        self._hang_up()
+        self._disconnect()
         self.tree.kill()
 
     def _send(self, word: bytes, document: object, fds: Sequence[int] = ()) -> None:
@@ -102,7 +102,7 @@ class Standby:
             self.discard()
         self._clock.notify()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._socket.fileno() >= 0:
             asyncio.get_running_loop().remove_reader(self._socket)
             self._socket.close()
@@ -129,7 +129,7 @@ class Standbys:
         standby = self._waiting.get(local_rank)
         if standby and standby.failed:
             self._discard(local_rank)
-        elif standby is None and self._tries[local_rank] < _TRIES and self._has_room():
+        elif standby is None and self._tries[local_rank] < _TRIES and self._has_enough_memory():
             self._tries[local_rank] += 1
             output = self._logs.standby_output(local_rank)
             with contextlib.suppress(OSError):
@@ -140,8 +140,8 @@ class Standbys:
             self._mention_left_out(recipe)
             standby.due_at = self._clock.now() + start_up_s
 
-    def mind_memory(self) -> None:
-        if self._waiting and any(room.free < _SHARE_TO_KEEP * room.total for room in memory.rooms()):
+    def end_if_memory_is_low(self) -> None:
+        if self._waiting and any(limit.free < _SHARE_TO_KEEP * limit.total for limit in memory.limits()):
             self._console.say_once("memory is running low, so the standbys are ended and a restart will be cold")
             self._tries.update(dict.fromkeys(range(self._launch.workers), _TRIES))
             self.discard_all()
@@ -201,10 +201,10 @@ class Standbys:
                 f"--preload {name} has no effect: the script does not import it before it sets up its group and logging"
             )
 
-    def _has_room(self) -> bool:
+    def _has_enough_memory(self) -> bool:
         loaded = sum(not standby.busy for standby in self._waiting.values())
         needed = (self._launch.workers - loaded) * _BYTES_EACH
-        if all(room.free - needed >= _SHARE_TO_START * room.total for room in memory.rooms()):
+        if all(limit.free - needed >= _SHARE_TO_START * limit.total for limit in memory.limits()):
             return True
         self._console.say_once("too little memory is free for standbys, so a restart will be cold")
         return False

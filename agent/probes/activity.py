@@ -23,7 +23,7 @@ _MAX_INTERVAL_S = 5.0
 
 @dataclass(frozen=True)
 class Tree:
-    root: int  # The reaper or the witness, which holds the CPU time of the tree's dead.
+    root: int  # The reaper or the exit reporter, which holds the CPU time of the processes that have ended.
     worker: int
     our_thread: int
 

@@ -138,7 +138,7 @@ class VisibleGpus:
         return shares
 
     def _by_elimination(self, name: str) -> list[Share]:
-        """A UUID that no GPU owns to must belong to one of those that could not tell theirs."""
+        """A UUID that no GPU reports must belong to one of those that could not tell theirs."""
         of_instance = name.startswith("MIG-") and not _OLD_MIG_NAME.fullmatch(name)
         silent = [gpu for gpu in self._gpus if (gpu.instances is None if of_instance else not gpu.uuid)]
         certain = all(gpu.lost or gpu.forbidden for gpu in silent)

@@ -69,13 +69,13 @@ class GpuHealth:
         found += [Check("GPUs", Outcome.SKIPPED, f"NVML knows no {name}") for name in unmatched]
         for share in sorted(shares, key=lambda share: not share.gpu.lost):
             watch = self._watches.setdefault(share.gpu.index, xids.XidWatch(share.gpu))
-            for check in _Examination(share, watch).checks():
+            for check in _GpuChecks(share, watch).checks():
                 doubted = check.outcome is Outcome.FAILED and not share.certain
                 text = f"{check.text}, but this GPU may not be the job's"
                 found.append(replace(check, outcome=Outcome.WARNING, text=text) if doubted else check)
 
 
-class _Examination:
+class _GpuChecks:
     """One pass over one GPU. The later checks weigh what the earlier ones have found."""
 
     def __init__(self, share: Share, watch: xids.XidWatch) -> None:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from pathlib import Path
 
-_OOM_KILLS = re.compile(r"^oom_kill (\d+)$", re.MULTILINE)
+from nccl_supervisor.agent.probes import cgroups
 
 
 class OomDetector:
     def __init__(self) -> None:
-        self._counter = _counter_file()
+        self._cgroup = _own_cgroup()
         self._recent = [self._kills()] * 2
         self._kernel_log: int | None = None
         with contextlib.suppress(OSError):  # Most machines let only root read it.
@@ -31,10 +30,7 @@ class OomDetector:
         return "its cgroup counted an out-of-memory kill" if self._kills() > self._recent[0] else ""
 
     def _kills(self) -> int:
-        with contextlib.suppress(OSError):
-            if self._counter and (found := _OOM_KILLS.search(self._counter.read_text())):
-                return int(found[1])
-        return 0
+        return (self._cgroup.oom_kills() or 0) if self._cgroup else 0
 
     def _read_kernel_log(self) -> None:
         while self._kernel_log is not None:
@@ -49,14 +45,8 @@ class OomDetector:
             self._killed.update(int(pid) for pid in re.findall(rb"ut of memory.*Killed process (\d+)", record))
 
 
-def _counter_file() -> Path | None:
-    candidates = []
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            # In a container the path may be the host's, while the mount shows our own cgroup at its root.
-            if "memory" in controllers.split(","):
-                candidates += [Path(f"/sys/fs/cgroup/memory{each}/memory.oom_control") for each in (path, "")]
-            elif not controllers:
-                candidates += [Path(f"/sys/fs/cgroup{each}/memory.events") for each in (path, "")]
-    return next((candidate for candidate in candidates if os.path.exists(candidate)), None)
+def _own_cgroup() -> cgroups.Cgroup | None:
+    # In a container the path may be the host's, while the mount shows our own cgroup at its root.
+    # The levels between them would count other jobs' kills.
+    candidates = (cgroup for levels in cgroups.hierarchies() for cgroup in (levels[0], levels[-1]))
+    return next((cgroup for cgroup in candidates if cgroup.oom_kills() is not None), None)

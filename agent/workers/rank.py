@@ -186,7 +186,7 @@ class Rank:
         if self.tree.error:
             self._warn(f"cannot run the command: {self.tree.error}")
         told = status if self.tree.status_known else _status_in_last_words(worker)
-        # With no witness to say who sent it, a stop is the likelier cause, and the one that must not be cut short.
+        # With no exit reporter to say who sent it, a stop is the likelier cause, and must not be cut short.
         self.tree.signalled |= self.tree.found_by_group and told in _STOP_STATUSES
         killed = told in (-signal.SIGKILL, 128 + signal.SIGKILL)
         evidence = self._oom.evidence(worker.pid if worker else self.tree.pid) if killed else ""

@@ -62,7 +62,7 @@ class Torch:
 
     def __init__(self, place: tuple[int, int] | None, warn: Callable[[str], None]) -> None:
         self.place = place  # The rank and the world's size. If unknown, those of the first group.
-        self.foreign = False  # The script numbers its ranks in a way of its own.
+        self.own_numbering = False  # The script numbers its ranks in a way of its own.
         self.failure = ""  # Why the groups could not be listed, the last time.
         self._warn = warn
         self._infos: weakref.WeakKeyDictionary[Any, list[GroupInfo]] = weakref.WeakKeyDictionary()
@@ -108,7 +108,7 @@ class Torch:
     def call(self, frames: Sequence[FrameType]) -> Call | None:
         """The call into torch.distributed that these frames, innermost first, stand in."""
         inside = [frame for frame in frames if in_c10d(frame.f_code.co_filename)]
-        if not inside or self.foreign or self.failure:
+        if not inside or self.own_numbering or self.failure:
             return None
         return self.guarded("read calls from the stack", lambda: self._call(inside), None)
 
@@ -146,8 +146,8 @@ class Torch:
             return None
         place = (default.rank(), default.size())
         self.place = self.place or place
-        self.foreign = place != self.place
-        if self.foreign:
+        self.own_numbering = place != self.place
+        if self.own_numbering:
             return []
         asked_for = dict(part.split(":", 1) for part in config.split(",") if ":" in part)  # By type of device.
         names, members = (world.pg_names.get(group, ""), _description(group)), sorted(ranks, key=ranks.get)

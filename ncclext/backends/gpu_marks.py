@@ -80,7 +80,7 @@ class GpuMarks:
         self._hooks.due.pop(group, None)
         group.unregister_pre_hook(HOOK_ID)
 
-    def tend(self) -> None:
+    def add_due_hooks(self) -> None:
         """Called at each poll."""
         self._hooks.add_soon()
 

@@ -58,7 +58,7 @@ class NewNccl(Nccl):
         native.unregister_abort_hook(HOOK_ID)
 
     def state(self, info: GroupInfo, native: Any) -> GroupState:
-        self._marks.tend()
+        self._marks.add_due_hooks()
         return super().state(info, native)
 
     def abort_together(self, groups: list[Any]) -> None:

@@ -42,7 +42,7 @@ class BlindSpots:
         ]
         if self._torch.failure:
             self.found.append(_spot("TORCH_HAS_CHANGED", self._torch.failure, "", [], on_gpu=False))
-        elif self._torch.foreign and c10d.has_default_group():
+        elif self._torch.own_numbering and c10d.has_default_group():
             self.found.append(_spot("OWN_NUMBERING", "", "", [], on_gpu=False))
 
     def _examine(

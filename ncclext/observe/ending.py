@@ -119,11 +119,11 @@ class ScriptEnd:
                 if isinstance(handled := sys.exc_info()[1], Exception):
                     request.handling, request.failed_call = errors.describe(handled), self._failed_call(handled)
                 self._last_exit = request
-                leaving.__dict__["_witness"] = _Witness(self, request)
+                leaving.__dict__["_exit_marker"] = _ExitMarker(self, request)
         return leaving
 
 
-class _Witness:
+class _ExitMarker:
     """Dies with its SystemExit: under the script's frames if that was caught, and with none if it ended the script."""
 
     def __init__(self, end: ScriptEnd, request: ExitRequest) -> None:

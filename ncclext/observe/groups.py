@@ -168,7 +168,7 @@ class Groups:
         if rationed and self._credit_s <= 0:
             return False
         started = time.thread_time()
-        if self._torch.loaded and not self._torch.foreign:
+        if self._torch.loaded and not self._torch.own_numbering:
             for backend in self._torch.backends:
                 self._read_backend(backend)
         self._credit_s -= time.thread_time() - started

@@ -9,7 +9,7 @@ import select
 import socket
 import threading
 
-from nccl_supervisor.ncclext.shared.messages import AgentMessage, Hello, WorkerMessage
+from nccl_supervisor.ncclext.shared.messages import FOR_DUMPS, AgentMessage, Hello, WorkerMessage
 
 _MAX_UNSENT_BYTES = 4 << 20
 
@@ -46,7 +46,7 @@ class Channel:
 
     def connect(self, hello: Hello) -> None:
         """Raises OSError if no agent listens."""
-        with connect(self._path, {**hello, "purpose": "dumps"}) as dumps:
+        with connect(self._path, {**hello, "purpose": FOR_DUMPS}) as dumps:
             dumps.setblocking(True)  # faulthandler writes a few bytes at a time and never tries twice.
             os.dup2(dumps.fileno(), self.dumps_fd, inheritable=False)
         self._socket = connect(self._path, hello)

@@ -1,7 +1,7 @@
 """Stands between torchrun and a worker, because only a parent learns how a process has ended.
 
-The process that torchrun started forks before the script's first line. The child goes on as the worker. The parent,
-the witness, tells the agent of torchrun's signals and of the worker's exit status, and then ends in the same way.
+The process that torchrun started forks before the script's first line. The child goes on as the worker. The parent, the
+exit reporter, tells the agent of torchrun's signals and of the worker's exit status, and then ends in the same way.
 After a failure it first gives the agent a moment: torchrun would end the other ranks, and the evidence with them.
 """
 
@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from nccl_supervisor.ncclext.runtime.channel import connect
 from nccl_supervisor.ncclext.shared import procfs
-from nccl_supervisor.ncclext.shared.messages import Hello, Testimony
+from nccl_supervisor.ncclext.shared.messages import FOR_EXIT_REPORT, ExitReport, Hello
 
 _HOLD_S = 5.0
 _PR_SET_PDEATHSIG = 1
@@ -32,17 +32,17 @@ def fork(socket: str, hello_of: Callable[[int], Hello]) -> None:
     try:
         prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
         if worker := os.fork():
-            _attend(socket, hello_of(worker), launcher)
-        os.setsid()  # As torchrun's workers have. Its signals then come once, through the witness.
+            _follow_worker(socket, hello_of(worker), launcher)
+        os.setsid()  # As torchrun's workers have. Its signals then come once, through the exit reporter.
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _attend(socket: str, hello: Hello, launcher: int) -> NoReturn:
+def _follow_worker(socket: str, hello: Hello, launcher: int) -> NoReturn:
     status = 1
     try:
-        hello["purpose"], signalled = "witness", False
+        hello["purpose"], signalled = FOR_EXIT_REPORT, False
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         while (ended := _reap(hello["pid"])) is None:
             sent = signal.sigwaitinfo(signal.valid_signals())
@@ -50,14 +50,12 @@ def _attend(socket: str, hello: Hello, launcher: int) -> NoReturn:
                 continue
             if sent.si_pid == launcher:
                 signalled = True
-                _testify(socket, hello, {"signalled": True}, wait=False)
+                _send(socket, hello, {"signalled": True}, wait=False)
             _pass_on(sent, hello["pid"], launcher)
         status = ended
         if status and not signalled:
             _kill_orphans(hello["pid"])
-        status = _testify(
-            socket, hello, {"signalled": signalled, "status": status}, wait=bool(status) and not signalled
-        )
+        status = _send(socket, hello, {"signalled": signalled, "status": status}, wait=bool(status) and not signalled)
     finally:
         _end_with(status)
 
@@ -88,14 +86,14 @@ def _kill_orphans(worker: int) -> None:
                     os.kill(pid, signal.SIGKILL)
 
 
-def _testify(socket: str, hello: Hello, testimony: Testimony, *, wait: bool) -> int:
+def _send(socket: str, hello: Hello, report: ExitReport, *, wait: bool) -> int:
     """Returns the status to end with."""
     with contextlib.suppress(OSError, ValueError, KeyError), connect(socket, hello) as connection:
-        connection.sendall(json.dumps(testimony).encode() + b"\n")
+        connection.sendall(json.dumps(report).encode() + b"\n")
         if wait:
             connection.settimeout(_HOLD_S)
             return int(json.loads(connection.recv(256))["leave_with"])
-    return testimony.get("status", 0)
+    return report.get("status", 0)
 
 
 def _end_with(status: int) -> NoReturn:

@@ -24,6 +24,9 @@ DUMP_SIGNAL = signal.SIGRTMAX - 8
 
 MAX_LINE_BYTES = 2 << 20
 
+# What a connection is for: a worker's messages, faulthandler's raw text, or an exit report.
+PURPOSES = FOR_MESSAGES, FOR_DUMPS, FOR_EXIT_REPORT = "messages", "dumps", "witness"
+
 
 class Frame(TypedDict):
     file: str
@@ -145,7 +148,7 @@ class Links(TypedDict):
     retry_s: float  # See `RankObservation.link_retry_s`.
 
 
-class Escorted(TypedDict):
+class ExternalWorker(TypedDict):
     """What an agent must be told of a worker that another launcher has started."""
 
     key: int  # Tells it from every other process. It holds the byte of this number in the presence file.
@@ -153,22 +156,22 @@ class Escorted(TypedDict):
     store_port: int
     restarts: int
     max_restarts: int
-    witness: int  # The pid of its witness, or 0.
+    witness: int  # The pid of its exit reporter, or 0.
     identity: str  # See `procfs.identity`.
 
 
 class Hello(TypedDict):
     """The first line of a connection."""
 
-    purpose: str  # "messages", "dumps" for faulthandler's raw text, or "witness".
+    purpose: str  # One of PURPOSES.
     rank: int
     pid: int
     attempt: int | None
-    escorted: Escorted | None
+    escorted: ExternalWorker | None  # None if our agent has started it.
 
 
-class Testimony(TypedDict, total=False):
-    """A witness's second line."""
+class ExitReport(TypedDict, total=False):
+    """An exit reporter's second line: what has happened to its worker."""
 
     signalled: bool  # The launcher has signalled the worker.
     status: int  # Its exit status, or minus the signal's number. The agent answers with `leave_with`.
@@ -232,7 +235,7 @@ class AgentMessage(TypedDict, total=False):
     # For a worker whose processes the agent cannot see:
     measure: bool
     die: bool
-    leave_with: int  # For a witness: the status to end with.
+    leave_with: int  # For an exit reporter: the status to end with.
 
 
 def news(phase: object, seems_waiting: bool, watchdog_error: str, collectives: int) -> object:

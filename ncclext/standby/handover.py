@@ -20,7 +20,7 @@ from types import ModuleType
 from nccl_supervisor.ncclext.backends import c10d
 from nccl_supervisor.ncclext.shared.messages import RECIPE_VARIABLE, STANDBY_VARIABLE, Recipe, RecipeStep
 from nccl_supervisor.ncclext.standby import variables
-from nccl_supervisor.ncclext.standby.recipe import Recorder
+from nccl_supervisor.ncclext.standby.recipe import RecipeRecorder
 
 # Native libraries read these as they load, unseen by us.
 _READ_NATIVELY = re.compile(
@@ -30,7 +30,7 @@ _READ_NATIVELY = re.compile(
 
 
 class Handover:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: RecipeRecorder) -> None:
         self.read: set[str] = set()  # The variables that the imports have looked up.
         self._recorder = recorder
         self._states: dict[str, RecipeStep] = {}  # By package, of those that the script itself imports.

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 
-class Observer:
+class Listener:
     """A finder that finds nothing. It hears of each module that is looked for and not yet loaded."""
 
     def __init__(self, notify: Callable[[str], None]) -> None:

@@ -16,7 +16,7 @@ from nccl_supervisor.ncclext.standby import imports, variables
 _ALWAYS = ("numpy", "torch", "torch._dynamo")
 
 
-class Recorder:
+class RecipeRecorder:
     def __init__(self, preload: Iterable[str]) -> None:
         self.preload = tuple(preload)
         self.started_at = time.time()
@@ -28,7 +28,7 @@ class Recorder:
         self._cpus = os.sched_getaffinity(0)
         self._states: dict[str, RecipeStep | None] = {}  # By module, in the order of their imports.
         self._changes = self._changes_seen = self._changes_told = 0
-        imports.Observer(self._note)
+        imports.Listener(self._note)
 
     def begin_again(self) -> None:
         """A standby has become a worker."""

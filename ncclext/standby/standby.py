@@ -6,7 +6,7 @@ It talks to the agent over an inherited socket. Each of the agent's messages is 
 - `check`: is the recipe still good? Answered by `ready`.
 - `go`, the attempt's variables, and the new stdout and stderr: become the worker.
 
-Any other answer is a reason to start cold, and the standby's last word. It never runs the script without `go`.
+Any other answer is a reason to start cold, and the standby then exits. It never runs the script without `go`.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ from nccl_supervisor.ncclext.backends import cuda
 from nccl_supervisor.ncclext.shared import memfd
 from nccl_supervisor.ncclext.shared.messages import PER_ATTEMPT_VARIABLES, STANDBY_READY, Recipe, RecipeStep
 from nccl_supervisor.ncclext.standby.handover import Handover
-from nccl_supervisor.ncclext.standby.recipe import Recorder
+from nccl_supervisor.ncclext.standby.recipe import RecipeRecorder
 
-_FIRST_TO_GO = "1000"
+_HIGHEST_OOM_SCORE = "1000"
 _OOM_SCORE = "/proc/self/oom_score_adj"
 # Once and for all, as soon as anything asks whether CUDA is available.
 _READ_BY_THE_DRIVER = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
@@ -37,12 +37,12 @@ class ColdError(Exception):
     """A warm start could differ from a cold one."""
 
 
-def pause(fd: int, recorder: Recorder, launch_environment: Mapping[str, str]) -> None:
+def pause(fd: int, recorder: RecipeRecorder, launch_environment: Mapping[str, str]) -> None:
     """Returns once this process is a worker."""
     agent = socket.socket(fileno=fd)
     try:
         agent.set_inheritable(False)
-        with _first_to_go(), _deaf_to_warnings():
+        with _highest_oom_score(), _ignoring_user_signals():
             _Standby(agent, recorder).serve(launch_environment)
         agent.close()
     except BaseException as error:
@@ -56,7 +56,7 @@ def pause(fd: int, recorder: Recorder, launch_environment: Mapping[str, str]) ->
 
 
 class _Standby:
-    def __init__(self, agent: socket.socket, recorder: Recorder) -> None:
+    def __init__(self, agent: socket.socket, recorder: RecipeRecorder) -> None:
         self._agent = agent
         self._recorder = recorder
         self._handover = Handover(recorder)
@@ -133,7 +133,7 @@ def _read_json(fd: int) -> Any:
 
 
 @contextlib.contextmanager
-def _first_to_go() -> Iterator[None]:
+def _highest_oom_score() -> Iterator[None]:
     """If memory runs out, the kernel should take a standby before any worker."""
 
     def set_score(score: str) -> None:
@@ -142,9 +142,9 @@ def _first_to_go() -> Iterator[None]:
 
     with open(_OOM_SCORE) as file:
         own = file.read()
-    set_score(_FIRST_TO_GO)
+    set_score(_HIGHEST_OOM_SCORE)
     set_score(own)  # Where this is forbidden, better to learn it now.
-    set_score(_FIRST_TO_GO)
+    set_score(_HIGHEST_OOM_SCORE)
     yield
     set_score(own)
 
@@ -168,7 +168,7 @@ def _set_environment(wanted: Mapping[str, str]) -> None:
 
 
 @contextlib.contextmanager
-def _deaf_to_warnings() -> Iterator[None]:
+def _ignoring_user_signals() -> Iterator[None]:
     """Schedulers send these to every process of a job, for scripts to save on."""
 
     def ignore(*_: object) -> None:

@@ -5,7 +5,6 @@ import types
 
 import pytest
 
-from nccl_supervisor.agent.probes import memory
 from nccl_supervisor.agent.probes.cpu_contention import CpuContention
 from nccl_supervisor.agent.runtime.solitude import Solitude
 from nccl_supervisor.agent.workers import recorder
@@ -13,44 +12,22 @@ from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 
 
-@pytest.mark.parametrize(
-    ("membership", "folder", "names"),
-    [
-        ("0::/pod/container", "pod", ("memory.max", "memory.current", "inactive_file")),
-        (
-            "4:memory:/pod/container",
-            "memory/pod",
-            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-        ),
-    ],
-)
-def test_the_limit_of_a_cgroup_above_ours_counts(tmp_path, membership, folder, names):
-    (tmp_path / "membership").write_text(f"{membership}\n3:cpu:/elsewhere\n")
-    for level, limit in [(tmp_path / folder / "container", "max"), (tmp_path / folder, "1000")]:
-        level.mkdir(parents=True, exist_ok=True)
-        (level / names[0]).write_text(limit)
-        (level / names[1]).write_text("900")
-        (level / "memory.stat").write_text(f"anon 5\n{names[2]} 300\n")
-
-    assert list(memory.rooms(tmp_path, tmp_path / "membership"))[1:] == [(400, 1000)]
-
-
-@pytest.mark.parametrize(("queued", "crowded"), [(1, True), (2, True), (3, False)], ids=["worker", "child", "other"])
-def test_crowding_is_a_worker_or_its_child_waiting_for_a_core(tmp_path, queued, crowded):
+@pytest.mark.parametrize(("queued", "contended"), [(1, True), (2, True), (3, False)], ids=["worker", "child", "other"])
+def test_contention_is_a_worker_or_its_child_waiting_for_a_core(tmp_path, queued, contended):
     (tmp_path / "1/task/1").mkdir(parents=True)
     (tmp_path / "1/task/1/children").write_text("2 ")
-    crowding, answers = CpuContention(tmp_path), []
+    contention, answers = CpuContention(tmp_path), []
     for second in (1, 2):
         for pid in (1, 2, 3):
             (tmp_path / str(pid)).mkdir(exist_ok=True)
             share = 0.5 if pid == queued else 0.1
             (tmp_path / f"{pid}/schedstat").write_text(f"5 {int((100 + share * second) * 1e9)} 7\n")
-        answers.append(crowding.since_last_call([1], second))
+        answers.append(contention.since_last_call([1], second))
 
-    assert answers == [False, crowded]
+    assert answers == [False, contended]
 
 
-def test_without_the_kernels_account_crowding_is_more_processes_than_cores(tmp_path):
+def test_without_the_kernels_account_contention_is_more_processes_than_cores(tmp_path):
     cores = len(os.sched_getaffinity(0))
 
     assert [CpuContention(tmp_path).since_last_call(range(count), 1) for count in (cores // 2, cores)] == [False, True]

@@ -44,7 +44,7 @@ def collectives(backend, recorded):
 def watching(backend, *sequence_numbers):
     infos = [GroupInfo(backend, str(name), "", [0, 1], None, name) for name in range(len(sequence_numbers))]
     states = [GroupState(info, number, 600, "") for info, number in zip(infos, sequence_numbers, strict=True)]
-    return groups.Groups(types.SimpleNamespace(groups=lambda: states, failure="", foreign=False))
+    return groups.Groups(types.SimpleNamespace(groups=lambda: states, failure="", own_numbering=False))
 
 
 def test_a_collective_counts_once_nccl_has_connected():

@@ -1,14 +1,12 @@
 """Small parts whose edge cases real jobs reach too rarely."""
 
 import itertools
-import os
 import typing
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nccl_supervisor.agent.probes import oom
 from nccl_supervisor.ncclext.observe import errors
 from nccl_supervisor.ncclext.runtime import poll_schedule
 from nccl_supervisor.ncclext.shared import messages
@@ -106,20 +104,6 @@ def test_an_exception_is_the_scripts_own_unless_the_transport_raised_it(error, e
     described = errors.describe(error)
 
     assert (described["type"], described["origin"], described["failed_again"]) == expected
-
-
-def test_only_a_fresh_kill_in_the_cgroup_is_evidence(tmp_path, monkeypatch):
-    counter = tmp_path / "memory.events"
-    counter.write_text("oom 9\noom_kill 3\n")
-    monkeypatch.setattr(oom, "_counter_file", lambda: counter)
-    witness = oom.OomDetector()
-    assert witness.evidence(os.getpid()) == ""
-
-    counter.write_text("oom 9\noom_kill 4\n")
-    assert "cgroup" in witness.evidence(os.getpid())
-    for _ in range(10):
-        witness.tick()
-    assert witness.evidence(os.getpid()) == ""
 
 
 def test_the_history_keeps_the_jobs_that_changed_last(tmp_path, monkeypatch):

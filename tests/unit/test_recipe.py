@@ -8,8 +8,8 @@ import pytest
 
 RECORD = """
 import json, sys, types
-from nccl_supervisor.ncclext.standby.recipe import Recorder
-recorder = Recorder(["package.model"])
+from nccl_supervisor.ncclext.standby.recipe import RecipeRecorder
+recorder = RecipeRecorder(["package.model"])
 {before}
 sys.path.insert(0, "elsewhere")
 import package.model
