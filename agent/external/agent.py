@@ -99,7 +99,7 @@ class ExternalAgent(Agent):
         plan = self._voice.hello.plan
         culprit_is_here = not attempt.ranks.keys().isdisjoint(plan.blamed)
         for member in self._members:
-            member.tree.pardoned = plan.state == Report.SUCCEEDED
+            member.tree.exits_with_0 = plan.state == Report.SUCCEEDED
             member.tree.ends_last = culprit_is_here and member.rank.number not in plan.blamed
         await super()._fence(attempt)
 

@@ -200,7 +200,7 @@ def test_the_wrappers_command_counts_as_the_trainer_before_it_imports_torch(sand
     assert (os.path.exists(presence.path(socket)), presence.is_present(socket)) == (True, False)
 
 
-def test_behind_its_witness_a_worker_signals_its_group_and_its_parent_as_before(sandbox, volumes):
+def test_behind_its_exit_reporter_a_worker_signals_its_group_and_its_parent_as_before(sandbox, volumes):
     script = (
         "import os, signal\n"
         "signal.signal(signal.SIGUSR1, lambda *_: print('group'))\n"
