@@ -43,6 +43,8 @@ _FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, s
 
 
 class Monitor:
+    """Our thread, with its channel, its observer and its fence, and what it has told the agent so far."""
+
     def __init__(
         self,
         channel: Channel,

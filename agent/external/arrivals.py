@@ -11,6 +11,7 @@ from nccl_supervisor.agent.external.process import ExternalTree
 from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.agent.workers.listener import Connection, WorkerListener
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
+from nccl_supervisor.ncclext.shared import versions
 from nccl_supervisor.ncclext.shared.messages import FOR_DUMPS, FOR_EXIT_REPORT, FOR_MESSAGES, ExternalWorker, Hello
 from nccl_supervisor.proto.transport import MAX_WORKERS
 from nccl_supervisor.proto.v1.supervisor_pb2 import Offer
@@ -24,6 +25,8 @@ _UNSEEN = (
 
 @dataclass(eq=False)
 class Arrival:
+    """One external worker: its greeting, its rank, its process, and whether an attempt has taken it."""
+
     hello: Hello
     facts: ExternalWorker
     rank: Rank
@@ -32,10 +35,12 @@ class Arrival:
 
 
 class Arrivals:
+    """The socket at which external workers attach, and every worker that has attached and may still matter."""
+
     def __init__(
         self, socket: Path, make_rank: Callable[[int, Spawn], Rank], on_change: Callable[[], None], console: Console
     ) -> None:
-        self.listener = WorkerListener(socket, self._serve)
+        self.listener = WorkerListener(socket, self._serve, console.say_once)
         self._make_rank = make_rank
         self._on_change = on_change
         self._console = console
@@ -43,6 +48,7 @@ class Arrivals:
 
     def expect(self, hello: Hello) -> Arrival:
         """For a worker that was attached to an earlier sidecar. It may be gone, or unable to speak."""
+        versions.agree(hello)  # Otherwise we would refuse its connection, and then take it for a rank that hangs.
         arrival = self._arrival(hello)
         arrival.rank.attachment(hello["pid"])
         arrival.tree.follow()

@@ -31,6 +31,8 @@ _PIDFD_INFO_EXIT = 0x8
 
 
 class ExternalTree(Tree):
+    """An external worker's process: whether we may signal it, how it has ended, and what its launcher is to be told."""
+
     def __init__(self, pid: int, facts: ExternalWorker, socket: str, on_change: Callable[[], None]) -> None:
         super().__init__(on_change)
         self._reporter = facts["witness"]  # The pid of its exit reporter, or 0.
@@ -73,7 +75,7 @@ class ExternalTree(Tree):
         self._follower = asyncio.create_task(self._follow())
 
     async def read_exit_report(self, connection: Connection) -> None:
-        report: ExitReport = json.loads(await connection.read_line())
+        report: ExitReport = json.loads(await connection.read_line() or b"{}")  # It may have been killed.
         self.signalled |= bool(report.get("signalled"))
         if "status" not in report:
             self.on_change()

@@ -24,6 +24,8 @@ class Streams(enum.IntFlag):
 
 @dataclass(frozen=True)
 class LogSettings:
+    """The values of torchrun's log flags."""
+
     folder: Path | None = None
     redirects: Mapping[int, Streams] = field(default_factory=dict)  # By local rank, like `tee`.
     tee: Mapping[int, Streams] = field(default_factory=dict)
@@ -34,6 +36,8 @@ class LogSettings:
 
 @dataclass(frozen=True)
 class Launch:
+    """The command of this node's workers, their number, and the settings of their store, logs and standbys."""
+
     command: list[str]
     environment: Mapping[str, str]  # The launcher's, as the user gave it.
     workers: int

@@ -26,12 +26,16 @@ _CHUNK_BYTES = 1 << 16
 
 @dataclass(frozen=True)
 class WorkerOutput:
+    """The descriptors that one worker writes to, and the path of its error file."""
+
     stdout: int | None  # As for Popen: None inherits ours.
     stderr: int | None
     error_file: str
 
 
 class Logs:
+    """The job's log folder, and the threads that copy the workers' output into it and onto the console."""
+
     def __init__(self, launch: Launch, scratch: Path, stdout: Console, stderr: Console) -> None:
         self._launch = launch
         self._settings = launch.logs
@@ -142,7 +146,7 @@ class Logs:
 
 
 class _LogFile:
-    """Opened at the first write that can, since the disk may have room again later."""
+    """One log file. It is opened at the first write that succeeds, since the disk may have space again later."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -25,6 +25,8 @@ _SLOWER_BESIDE_TRAINING = 3
 
 
 class Spawner:
+    """The socket at which this node's workers attach, their standbys, and the attempt that they were started for."""
+
     def __init__(
         self, launch: Launch, max_restarts: int, folder: Path, logs: Logs, console: Console, clock: Clock
     ) -> None:
@@ -33,7 +35,7 @@ class Spawner:
         self._max_restarts = max_restarts
         self._logs = logs
         self._clock = clock
-        self._listener = WorkerListener(folder / "workers.sock", self._serve_worker)
+        self._listener = WorkerListener(folder / "workers.sock", self._serve_worker, console.say_once)
         self._attempt: Attempt | None = None
         self._started_at = 0.0
         self._start_up_s = 0.0  # The longest that a rank has taken to give its first recipe.

@@ -33,6 +33,8 @@ _FOR_ONE_ATTEMPT = (*messages.PER_ATTEMPT_VARIABLES, messages.RECIPE_VARIABLE)
 
 
 class Standby:
+    """One paused worker: its process, our socket to it, and the recipe that it has been given."""
+
     def __init__(
         self, command: list[str], environment: Mapping[str, str], output: Sequence[int | None], clock: Clock
     ) -> None:
@@ -109,7 +111,7 @@ class Standby:
 
 
 class Standbys:
-    """By local rank."""
+    """This node's standbys, and how often each has been started in this attempt, by local rank."""
 
     def __init__(self, launch: Launch, logs: Logs, console: Console, clock: Clock) -> None:
         self._launch = launch

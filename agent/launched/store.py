@@ -23,7 +23,7 @@ _BACKLOG = 65535
 
 
 class StoreHost:
-    """The agent binds the port itself, so workers can connect while the helper is still importing torch."""
+    """The store's listening socket and its helper. We bind the port, so workers can connect while torch is loading."""
 
     def __init__(self, launch: Launch, on_death: Callable[[str], None]) -> None:
         self._launch = launch
@@ -64,6 +64,8 @@ class StoreHost:
 
 
 class _Helper:
+    """The process that hosts the store, our socket to it, and its output."""
+
     def __init__(self, launch: Launch, on_death: Callable[[str], None]) -> None:
         self._on_death: Callable[[str], None] | None = on_death
         self.socket, theirs = socket.socketpair()

@@ -23,6 +23,8 @@ _MAX_INTERVAL_S = 5.0
 
 @dataclass(frozen=True)
 class Tree:
+    """The ids that say which processes and threads to measure for one rank."""
+
     root: int  # The reaper or the exit reporter, which holds the CPU time of the processes that have ended.
     worker: int
     our_thread: int
@@ -30,7 +32,7 @@ class Tree:
 
 @dataclass(frozen=True)
 class Usage:
-    """Running totals."""
+    """The running totals of a rank's process tree: CPU time, and bytes on disks and sockets."""
 
     cpu_s: float
     disk_bytes: int
@@ -39,6 +41,8 @@ class Usage:
 
 
 class ActivityMeter:
+    """A rank's last measurement, the signs of work that it showed, and when the rank last worked."""
+
     def __init__(self, now: float) -> None:
         self._worked_at = self._sent_at = now
         self._last: tuple[float, Usage] | None = None

@@ -11,6 +11,8 @@ _SHARE = 0.15  # Of the time. Too little to make a straggler.
 
 
 class CpuContention:
+    """How long each process had waited for a core, as of the last call."""
+
     def __init__(self, proc: Path = Path("/proc")) -> None:
         self._proc = proc
         self._queued_s: dict[int, float] = {}

@@ -53,7 +53,7 @@ def shared_memory() -> Check:
 
 
 class Trial(NamedTuple):
-    """How a command went."""
+    """The output of a command that was tried, and why it failed."""
 
     output: str
     failure: str  # Empty if it ended well.

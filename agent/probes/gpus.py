@@ -19,7 +19,7 @@ def says_lost(nvml: Any, error: Exception) -> bool:
 
 @dataclass(eq=False)
 class Gpu:
-    """A lost GPU cannot say who it is, so what it once said is kept."""
+    """One GPU's identity and whether it answers. A lost GPU cannot say who it is, so what it once said is kept."""
 
     nvml: Any
     index: int
@@ -89,6 +89,8 @@ class Share:
 
 
 class VisibleGpus:
+    """Every GPU that NVML has counted, and the names in `CUDA_VISIBLE_DEVICES`."""
+
     def __init__(self, nvml: Any, environment: Mapping[str, str]) -> None:
         self._nvml = nvml
         visible = environment.get("CUDA_VISIBLE_DEVICES")

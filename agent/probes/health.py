@@ -25,6 +25,8 @@ _MAY_WAIT = {
 
 
 class Outcome(enum.Enum):
+    """The result of one check. Only FAILED makes a node unfit."""
+
     OK = "ok"
     WARNING = "warning"
     SKIPPED = "skipped"
@@ -33,6 +35,8 @@ class Outcome(enum.Enum):
 
 @dataclass(frozen=True)
 class Check:
+    """What one check has looked at, its result, and a sentence about it."""
+
     subject: str
     outcome: Outcome
     text: str
@@ -43,6 +47,8 @@ def unfitness(checks: list[Check]) -> str:
 
 
 class GpuHealth:
+    """The job's GPUs, their Xid watches, and the thread that asks the driver about them."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         self._thread = concurrent.futures.ThreadPoolExecutor(1)  # A driver in trouble may never answer.
@@ -76,7 +82,7 @@ class GpuHealth:
 
 
 class _GpuChecks:
-    """One pass over one GPU. The later checks weigh what the earlier ones have found."""
+    """What one pass over one GPU has found so far. The later checks weigh what the earlier ones have found."""
 
     def __init__(self, share: Share, watch: xids.XidWatch) -> None:
         self._gpu, self._nvml, self._watch = share.gpu, share.gpu.nvml, watch

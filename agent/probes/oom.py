@@ -10,6 +10,8 @@ from nccl_supervisor.agent.probes import cgroups
 
 
 class OomDetector:
+    """The recent counts of out-of-memory kills in our cgroup, and the pids that the kernel's log has named."""
+
     def __init__(self) -> None:
         self._cgroup = _own_cgroup()
         self._recent = [self._kills()] * 2

@@ -21,7 +21,7 @@ _LACKS_A_COMMA = re.compile(rb'("nvml_dev": -?\d+)\n')  # NCCL 2.28 writes a mis
 
 
 class _NoAnswerError(Exception):
-    """Its text follows "cannot tell:"."""
+    """Why RAS has given no answer, in words that can follow "cannot tell:"."""
 
 
 async def ask(address: str, world_size: int, pids: Mapping[int, int]) -> RasAnswer:

@@ -26,6 +26,8 @@ _BYTES = struct.Struct("=120xQQ")  # tcp_info: bytes_acked, bytes_received
 
 
 class Connection(NamedTuple):
+    """The port of one TCP socket's peer, and the bytes that it has sent and received."""
+
     peer_port: int
     bytes_moved: int
 

@@ -48,7 +48,7 @@ def describe(xids: set[int]) -> str:
 
 
 class XidWatch:
-    """Each GPU has a set of events to itself, since a lost one cannot say that an event is its own."""
+    """The Xids that one GPU has had. Each GPU has its own event set, since a lost one cannot claim its events."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu

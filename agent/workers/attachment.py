@@ -5,11 +5,9 @@ from __future__ import annotations
 import json
 from collections import deque
 from collections.abc import Callable
-from typing import Any, cast
-
-from google.protobuf.json_format import ParseDict, ParseError
 
 from nccl_supervisor.agent.runtime.clock import Clock
+from nccl_supervisor.agent.workers.decoding import decode
 from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.ncclext.shared import messages
 from nccl_supervisor.ncclext.shared.messages import AgentMessage, Links, Recipe, Usage, WorkerMessage
@@ -18,9 +16,13 @@ from nccl_supervisor.proto.v1.observation_pb2 import BlindSpot, Heartbeat, Look
 _MAX_DUMP_BYTES = 1 << 20
 _RATE_WINDOW_S = 10.0
 _SILENT_AFTER_S = 1.5
+# A message with one of these keys is passed on at once. So is a heartbeat that differs in `messages.news`.
+_NEWS = frozenset({"thread_id", "look", "links", "blind_spots", "warning", "fenced", "aborted"})
 
 
 class Attachment:
+    """The connections of one worker's process, and the latest of everything that it has sent."""
+
     def __init__(self, pid: int, clock: Clock, on_news: Callable[[], None], warn: Callable[[str], None]) -> None:
         self.pid = pid
         self.thread_id = 0
@@ -87,29 +89,28 @@ class Attachment:
         try:
             while line := await connection.read_line():
                 self._take(json.loads(line))
-        except (ValueError, TypeError, AttributeError, ParseError) as error:
+        except (ValueError, TypeError, AttributeError) as error:
             self._warn(f"it is no longer watched, after a message that we cannot read: {error}")
         finally:
             self._connection = None
 
     def _take(self, message: WorkerMessage) -> None:
         now = self._heard_at = self._clock.now()
-        news = not message.keys() <= {"heartbeat", "recorder", "recipe", "usage", "pause_s"}
+        news = not _NEWS.isdisjoint(message.keys())
         if "heartbeat" in message:
-            news |= self._take_heartbeat(Heartbeat(**cast(Any, message["heartbeat"])), now)
+            news |= self._take_heartbeat(decode(Heartbeat, message["heartbeat"]), now)
         if "look" in message:
-            self.look = Look(**cast(Any, message["look"]))
+            self.look = decode(Look, message["look"])
             self.answered = self.look.id or self.answered
             if self.ended_at is None and (self.look.HasField("ending") or self.look.HasField("error")):
                 self.ended_at = now
-        if "blind_spots" in message:  # A newer worker may know more of them than we do.
-            spots = cast(Any, message["blind_spots"])
-            self.blind_spots = [ParseDict(spot, BlindSpot(), ignore_unknown_fields=True) for spot in spots]
+        if "blind_spots" in message:
+            self.blind_spots = [decode(BlindSpot, spot) for spot in message["blind_spots"]]
+        elif "warning" in message:
+            self._warn(message["warning"])
         if "pause_s" in message:
             self._paused_until = now + message["pause_s"]
             self.moved_at = now
-        if "warning" in message:
-            self._warn(message["warning"])
         self.thread_id = message.get("thread_id", self.thread_id)
         self.recorder = message.get("recorder", self.recorder)
         self.links = message.get("links", self.links)

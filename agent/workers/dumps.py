@@ -22,6 +22,8 @@ _FATAL_SIGNALS = {
 
 
 class Dump(NamedTuple):
+    """The stacks of one dump, the line to show a user, and the main thread's frames."""
+
     stacks: list[Stack]
     site: Frame | None
     main: list[Place]

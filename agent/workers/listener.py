@@ -13,12 +13,23 @@ import socket
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 
-from nccl_supervisor.ncclext.shared.messages import MAX_LINE_BYTES, AgentMessage, Hello
+from nccl_supervisor.ncclext.shared import versions
+from nccl_supervisor.ncclext.shared.messages import (
+    FOR_EXIT_REPORT,
+    FOR_MESSAGES,
+    MAX_LINE_BYTES,
+    PURPOSES,
+    AgentMessage,
+    Hello,
+)
+from nccl_supervisor.proto.text import plain
 
 _RETRY_S = 0.1
 
 
 class Connection:
+    """One socket to a worker, and the bytes that have come from it and are still unread."""
+
     def __init__(self, connected: socket.socket) -> None:
         self._socket = connected
         self._unread = bytearray()
@@ -55,9 +66,17 @@ class Connection:
 
 
 class WorkerListener:
-    def __init__(self, path: Path, serve: Callable[[Hello, Connection], Coroutine[None, None, None]]) -> None:
+    """The listening socket, and a task for each connection. It agrees on a version before it hands one on."""
+
+    def __init__(
+        self,
+        path: Path,
+        serve: Callable[[Hello, Connection], Coroutine[None, None, None]],
+        say_once: Callable[[str], None],
+    ) -> None:
         self.path = path
         self._serve = serve
+        self._say_once = say_once
         self._accepting: asyncio.Task[None] | None = None
         self._serving: set[asyncio.Task[None]] = set()
 
@@ -90,6 +109,27 @@ class WorkerListener:
                 task.add_done_callback(self._serving.discard)
 
     async def _greet(self, connected: socket.socket) -> None:
-        with connected, contextlib.suppress(ValueError, TypeError, KeyError):
+        with connected:
             connection = Connection(connected)
-            await self._serve(json.loads(await connection.read_line()), connection)
+            try:
+                if line := await connection.read_line():
+                    await self._admit(json.loads(line), connection)
+            except (ValueError, TypeError, KeyError, AttributeError) as error:
+                reason = plain(f"{type(error).__name__}: {error}")
+                self._say_once(f"not watching a worker whose greeting we cannot read ({reason}). Training goes on.")
+
+    async def _admit(self, hello: Hello, connection: Connection) -> None:
+        try:
+            version = versions.agree(hello)
+        except versions.VersionError as error:
+            self._say_once(
+                f"not watching some workers: {error}. Training goes on. Use one release for the agent and the trainer."
+            )
+            # If we hung up, a worker would come back at every poll. An exit reporter waits until we do.
+            while hello.get("purpose") != FOR_EXIT_REPORT and await connection.read():
+                pass
+            return
+        if hello["purpose"] == FOR_MESSAGES and "version" in hello:
+            connection.send({"version": version})
+        if hello["purpose"] in PURPOSES:
+            await self._serve(hello, connection)

@@ -41,6 +41,8 @@ class Tree(abc.ABC):
 
 
 class ProcessTree(Tree):
+    """A command that we have started: its reaper, and the socket on which that reports."""
+
     def __init__(
         self,
         command: list[str],

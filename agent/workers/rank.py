@@ -27,6 +27,8 @@ Spawn = Callable[[Callable[[], None]], Tree]  # Takes the function to call when 
 
 
 class Rank:
+    """A rank's process tree, the Pythons in it that have attached, its last stack dump, and its exit."""
+
     def __init__(
         self,
         number: int,

@@ -15,6 +15,8 @@ _FOLDER = re.compile(r".*-attempt-\d+")
 
 
 class RecorderDumps:
+    """The folder that the dumps go to, and the thread that writes the latest ones."""
+
     def __init__(self, root: Path, warn: Callable[[str], None]) -> None:
         self._root = root
         self._warn = warn

@@ -58,7 +58,7 @@ def flush_gloo() -> None:
 
 
 class Torch:
-    """Access to the script's process groups. A call that fails costs its feature and one warning."""
+    """The rank's place, its adapters and what we know of its groups. A failed call costs its feature and a warning."""
 
     def __init__(self, place: tuple[int, int] | None, warn: Callable[[str], None]) -> None:
         self.place = place  # The rank and the world's size. If unknown, those of the first group.

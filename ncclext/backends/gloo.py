@@ -17,7 +17,10 @@ _COUNTED_AFTER_S = 0.25  # The hooks record a call just before Gloo counts it.
 
 
 class Gloo(Backend):
-    """Where hooks feed its recorder, that holds sends and receives too, and never retires a call that has failed."""
+    """The adapter for Gloo: its recorder, which groups have been used, and how many calls each has refused.
+
+    Where hooks feed the recorder, it holds sends and receives too, and never retires a call that has failed.
+    """
 
     kind = "gloo"
     recorder: FlightRecorder

@@ -28,6 +28,8 @@ _HOLD_WATCHDOG_S = 10.0
 
 
 class NewNccl(Nccl):
+    """The adapter for the new NCCL backend: its recorder, and the marks that show how far the GPU has come."""
+
     recorder: FlightRecorder
 
     def __init__(self) -> None:

@@ -14,6 +14,8 @@ from nccl_supervisor.ncclext.backends.recorder import Counters, FlightRecorder, 
 
 
 class OldNccl(Nccl):
+    """The adapter for the old NCCL backend, with its recorder."""
+
     recorder: FlightRecorder
 
     def __init__(self) -> None:

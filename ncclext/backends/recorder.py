@@ -34,7 +34,7 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 class FlightRecorder:
-    """A read that fails gives nothing, and leaves its reason in `failure`."""
+    """The functions that dump one recorder. A read that fails gives nothing, and leaves its reason in `failure`."""
 
     def __init__(
         self, name: str, as_json: Callable[[bool, bool], bytes], with_stacks: Callable[[], bytes] | None = None

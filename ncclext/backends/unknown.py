@@ -11,7 +11,7 @@ from nccl_supervisor.ncclext.shared.messages import clip
 
 
 class UnknownBackend(Backend):
-    """We take what it offers of the calls that all backends may have, and read no recorder."""
+    """The name of a backend without an adapter. We try the calls that any backend may have, and read no recorder."""
 
     def __init__(self, kind: str, *, on_gpu: bool) -> None:
         self.kind = kind

@@ -24,6 +24,8 @@ _PRINTING_S = 0.3
 
 @dataclass
 class ExitRequest:
+    """One call of `sys.exit`: its status, its line, and the exception that was being handled."""
+
     status: int
     site: Frame | None = None
     handling: Error | None = None
@@ -31,7 +33,7 @@ class ExitRequest:
 
 
 class ScriptEnd:
-    """The hooks run on the main thread and only take notes. The monitor's thread reports them."""
+    """The script's exception or exit. Hooks on the main thread note them, and the monitor's thread reports them."""
 
     def __init__(self, torch: c10d.Torch, wake: Callable[[], None], flush: Callable[[], None]) -> None:
         self._torch = torch
@@ -124,7 +126,10 @@ class ScriptEnd:
 
 
 class _ExitMarker:
-    """Dies with its SystemExit: under the script's frames if that was caught, and with none if it ended the script."""
+    """An exit request, attached to its SystemExit and freed with it.
+
+    That happens under the script's frames if the exception was caught, and with no frame if it ended the script.
+    """
 
     def __init__(self, end: ScriptEnd, request: ExitRequest) -> None:
         self._end = end

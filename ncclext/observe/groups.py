@@ -51,6 +51,8 @@ class _Record:
 
 
 class Groups:
+    """A record of each group, the counters of the last poll, and the time that is left for reading entries."""
+
     def __init__(self, torch: c10d.Torch) -> None:
         self.blind_spots = BlindSpots(torch)
         self.error_handling = ""

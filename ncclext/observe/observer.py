@@ -22,6 +22,8 @@ _DOUBT_AFTER_S = 5.0
 
 
 class Observer:
+    """The groups, where the main thread stood at the last poll, and the running times that a heartbeat reports."""
+
     def __init__(self, torch: c10d.Torch, end: ScriptEnd) -> None:
         self._torch = torch
         self._end = end

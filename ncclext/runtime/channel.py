@@ -9,12 +9,21 @@ import select
 import socket
 import threading
 
-from nccl_supervisor.ncclext.shared.messages import FOR_DUMPS, AgentMessage, Hello, WorkerMessage
+from nccl_supervisor.ncclext.shared import versions
+from nccl_supervisor.ncclext.shared.messages import (
+    FOR_DUMPS,
+    OLDEST_VERSION,
+    VERSION,
+    AgentMessage,
+    Hello,
+    WorkerMessage,
+)
 
 _MAX_UNSENT_BYTES = 4 << 20
 
 
 def connect(path: str, hello: Hello) -> socket.socket:
+    hello = {**hello, "version": VERSION, "oldest_version": OLDEST_VERSION}
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.setblocking(False)
@@ -31,9 +40,10 @@ class ClosedError(Exception):
 
 
 class Channel:
-    """Any thread may send and wake; one thread receives."""
+    """The socket to the agent, its buffers and its version. Any thread may send and wake; one thread receives."""
 
     def __init__(self, path: str, dumps_fd: int | None = None) -> None:
+        self.version = 1  # Of the protocol, as agreed with the agent. One of version 1 never answers.
         self._path = path
         self._socket: socket.socket | None = None
         self._lock = threading.RLock()  # A signal handler may send while the main thread does.
@@ -55,7 +65,7 @@ class Channel:
         with self._lock:
             if self._socket:
                 self._socket.close()
-            self._socket, self._unread = None, b""
+            self._socket, self._unread, self.version = None, b"", 1
             self._unsent.clear()
         self.discard_dumps()
 
@@ -72,6 +82,8 @@ class Channel:
         return bool(self._unsent)
 
     def send(self, message: WorkerMessage) -> None:
+        if self.version == 1:
+            message = versions.for_version_1(message)
         line = json.dumps(message, separators=(",", ":")).encode() + b"\n"
         with self._lock:
             if self._socket and len(self._unsent) < _MAX_UNSENT_BYTES:
@@ -99,7 +111,10 @@ class Channel:
                     self._flush()
             else:
                 *lines, self._unread = (self._unread + self._read()).split(b"\n")
-        return [json.loads(line) for line in lines]
+        orders: list[AgentMessage] = [json.loads(line) for line in lines]
+        for order in orders:
+            self.version = order.get("version", self.version)
+        return orders
 
     def close(self) -> None:
         for end in filter(None, (self._socket, self._wake_read, self._wake_write)):

@@ -26,6 +26,8 @@ _MUTEX_BYTES = 64  # At least sizeof(pthread_mutex_t), which starts as zeros.
 
 
 class Fence:
+    """A mutex that is never unlocked, and the signal handler and profile hook that block on it."""
+
     def __init__(self) -> None:
         """Must run on the main thread."""
         self._libc = ctypes.CDLL(None)

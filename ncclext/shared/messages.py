@@ -2,12 +2,36 @@
 
 The observation types mirror proto/v1/observation.proto field by field, where their meaning is written down.
 A worker cannot use the generated classes: it must not load protobuf for a script that has its own.
+
+A sidecar and its trainer are upgraded apart, so either may be the newer one. The `Hello` of each connection names the
+versions that the worker speaks. The agent answers a connection for messages with the newest version that both speak,
+or else says once in its log that it cannot watch this worker. Until that answer the worker speaks version 1.
+
+Version 1 has no version in its `Hello`, and no answer. Its agents stop watching a worker whose heartbeat or look has a
+field or an enum value that they do not know, so `versions.for_version_1` takes those out.
+Version 2 adds the version and the answer. Its agents read past fields, enum values and purposes that they do not know.
+
+Rules for a change:
+
+1. Never remove or rename a key or an enum value, or change its type or meaning. That goes for the variables, the
+   signals and the standby's words too, since an upgrade in place gives a running agent newer workers.
+2. You may add a key anywhere without a new version, if both sides work without it. Older peers do not send it and
+   do not read it.
+3. An older agent reads a new enum value as that enum's first. Add one without a new version only if that is harmless.
+4. Raise VERSION if one side must know that the other understands something, such as a new order. Use the new thing
+   only once that version is agreed. A worker passes over an order that it does not know, and does not answer it.
+5. Raise OLDEST_VERSION only to drop releases on purpose, and say so in docs/companion.md.
+6. An exit reporter reads one line, which must be `leave_with`. Send it nothing else.
+7. With each release, add what it knows and sends to tests/unit/released. test_protocol.py holds us to those files.
 """
 
 from __future__ import annotations
 
 import signal
 from typing import TypedDict
+
+VERSION = 2
+OLDEST_VERSION = 1
 
 SOCKET_VARIABLE = "NCCL_SUPERVISOR_SOCKET"
 ATTEMPT_VARIABLE = "NCCL_SUPERVISOR_ATTEMPT"  # Set if our agent has started the worker.
@@ -29,6 +53,8 @@ PURPOSES = FOR_MESSAGES, FOR_DUMPS, FOR_EXIT_REPORT = "messages", "dumps", "witn
 
 
 class Frame(TypedDict):
+    """One line of Python."""
+
     file: str
     line: int
     function: str
@@ -36,17 +62,23 @@ class Frame(TypedDict):
 
 
 class Stack(TypedDict):
+    """The frames of one thread, innermost first."""
+
     thread: str
     frames: list[Frame]
 
 
 class RankRange(TypedDict):
+    """The ranks of `range(start, stop, step)`."""
+
     start: int
     stop: int
     step: int
 
 
 class Group(TypedDict):
+    """One backend of a process group, as one rank sees it."""
+
     backend: str
     name: str
     description: str
@@ -59,11 +91,15 @@ class Group(TypedDict):
 
 
 class Tensor(TypedDict):
+    """The shape and type of a tensor that was passed to a collective."""
+
     sizes: list[int]
     dtype: str
 
 
 class Collective(TypedDict):
+    """One entry of the Flight Recorder, or one batch of them."""
+
     backend: str
     group: str
     seq: int
@@ -80,6 +116,8 @@ class Collective(TypedDict):
 
 
 class Call(TypedDict, total=False):
+    """The call into torch.distributed that the main thread stands in."""
+
     kind: str
     name: str
     group: str
@@ -89,6 +127,8 @@ class Call(TypedDict, total=False):
 
 
 class Error(TypedDict):
+    """A Python exception, and whether it is the script's own."""
+
     type: str
     message: str
     traceback: str
@@ -98,6 +138,8 @@ class Error(TypedDict):
 
 
 class Heartbeat(TypedDict):
+    """The cheap counts and times that a worker sends twice a second."""
+
     phase: str
     progress: int
     collectives: int
@@ -110,6 +152,8 @@ class Heartbeat(TypedDict):
 
 
 class Ending(TypedDict):
+    """How the script has ended."""
+
     status: int | None
     site: Frame | None
     left_groups_open: bool
@@ -117,6 +161,8 @@ class Ending(TypedDict):
 
 
 class Look(TypedDict):
+    """Where a rank is: its line, groups, collectives and errors."""
+
     id: int
     parked_s: float
     blocked: str
@@ -134,6 +180,8 @@ class Look(TypedDict):
 
 
 class BlindSpot(TypedDict):
+    """Process groups that we cannot read, all for one reason."""
+
     cause: str
     detail: str
     backend: str
@@ -160,8 +208,15 @@ class ExternalWorker(TypedDict):
     identity: str  # See `procfs.identity`.
 
 
-class Hello(TypedDict):
-    """The first line of a connection."""
+class Versions(TypedDict, total=False):
+    """The versions of this protocol that a worker speaks."""
+
+    version: int  # The newest. Absent means 1.
+    oldest_version: int  # Absent means the same as `version`.
+
+
+class Hello(Versions):
+    """The first line of a connection: who connects, and what for."""
 
     purpose: str  # One of PURPOSES.
     rank: int
@@ -205,7 +260,7 @@ class Recipe(TypedDict):
 
 
 class WorkerMessage(TypedDict, total=False):
-    """An older agent ignores a key that is new here, but gives up on a heartbeat or a look with one."""
+    """One line from a worker, with any of these keys."""
 
     thread_id: int  # The kernel's id of our thread, sent once.
     heartbeat: Heartbeat
@@ -213,7 +268,7 @@ class WorkerMessage(TypedDict, total=False):
     links: Links
     blind_spots: list[BlindSpot]  # All of them, whenever they change.
     pause_s: float  # How much longer expect_pause lasts.
-    warning: str
+    warning: str  # Beside `blind_spots` it only repeats them, for an agent that does not know them.
     fenced: bool  # True if an abort is safe and there is something to abort.
     aborted: bool
     recorder: str  # The end of the Flight Recorder, as JSON.
@@ -222,6 +277,8 @@ class WorkerMessage(TypedDict, total=False):
 
 
 class LookRequest(TypedDict):
+    """The id of a look, and how much it is to hold."""
+
     id: int
     deep: bool
     evidence: bool
@@ -229,6 +286,9 @@ class LookRequest(TypedDict):
 
 
 class AgentMessage(TypedDict, total=False):
+    """One line from an agent: an order, or the answer to a `Hello`."""
+
+    version: int  # The one that both speak. It comes first, and only to a worker that has named a version.
     look: LookRequest
     fence_within_s: float  # How long a save under way may take.
     abort: bool

@@ -30,6 +30,8 @@ _READ_NATIVELY = re.compile(
 
 
 class Handover:
+    """The modules that a standby has loaded and hidden, and the variables and paths that they have read or set."""
+
     def __init__(self, recorder: RecipeRecorder) -> None:
         self.read: set[str] = set()  # The variables that the imports have looked up.
         self._recorder = recorder

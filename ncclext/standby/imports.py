@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class Listener:
-    """A finder that finds nothing. It hears of each module that is looked for and not yet loaded."""
+    """A finder that finds nothing. It holds a function to call for each module that is looked for and not loaded."""
 
     def __init__(self, notify: Callable[[str], None]) -> None:
         self._notify = notify

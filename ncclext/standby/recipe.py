@@ -17,6 +17,8 @@ _ALWAYS = ("numpy", "torch", "torch._dynamo")
 
 
 class RecipeRecorder:
+    """The state in which the rank started, and the state in which it imported each module that a standby may load."""
+
     def __init__(self, preload: Iterable[str]) -> None:
         self.preload = tuple(preload)
         self.started_at = time.time()

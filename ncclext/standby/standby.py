@@ -56,6 +56,8 @@ def pause(fd: int, recorder: RecipeRecorder, launch_environment: Mapping[str, st
 
 
 class _Standby:
+    """A standby's socket to the agent, its recipe, its loaded modules, and the output that it holds back."""
+
     def __init__(self, agent: socket.socket, recorder: RecipeRecorder) -> None:
         self._agent = agent
         self._recorder = recorder

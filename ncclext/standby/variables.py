@@ -13,6 +13,8 @@ def watch(on_read: Callable[[str], None], on_write: Callable[[str, str], None]) 
     """By changing the class of `os.environ`, since modules keep references to the object."""
 
     class Watched(_USUAL):  # type: ignore[misc]
+        """The same variables, with a call for each read and each write."""
+
         def __getitem__(self, name: str) -> Any:
             on_read(name)
             return super().__getitem__(name)

@@ -34,6 +34,8 @@ FLAGS = [
 
 @dataclass(frozen=True)
 class Monitoring:
+    """The checked values of `--http` and `--webhook`, with the page's token and certificate."""
+
     http: HostPort | None = None
     token: str = field(default="", repr=False)
     tls: ssl.SSLContext | None = None

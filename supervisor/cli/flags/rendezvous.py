@@ -21,6 +21,8 @@ _TIMEOUTS = {"join_timeout": "join_timeout_s", "timeout": "join_timeout_s", "las
 
 @dataclass
 class Meeting:
+    """How many nodes meet, where, and how long they wait; the store's address; and remarks on unused flags."""
+
     min_nodes: int
     max_nodes: int
     supervisor: HostPort | None = None  # None: a private socket.

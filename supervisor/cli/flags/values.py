@@ -28,6 +28,8 @@ def seconds(text: str) -> float | None:
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """A flag's value in seconds, given as a number with or without a unit."""
+
     name = "duration"
 
     def __init__(self, *, allow_zero: bool = False) -> None:
@@ -42,6 +44,8 @@ class Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 class Count(click.IntRange):
+    """A flag's value that is a whole number within a range."""
+
     name = "whole number"
 
 
