@@ -59,6 +59,61 @@ class Report(google.protobuf.message.Message):
     STOPPED: Report.State.ValueType  # 6
     """By a signal or an operator."""
 
+    class _Cause:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _CauseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Report._Cause.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        NO_CAUSE: Report._Cause.ValueType  # 0
+        """It has not ended, or a release without this field ended it."""
+        FINISHED: Report._Cause.ValueType  # 1
+        """Every script returned."""
+        FAULT: Report._Cause.ValueType  # 2
+        """The last incident that was acted on."""
+        SIGNAL: Report._Cause.ValueType  # 3
+        OPERATOR: Report._Cause.ValueType  # 4
+        TOO_FEW_NODES: Report._Cause.ValueType  # 5
+        """Too few nodes came within the join timeout."""
+        NODE_LEFT: Report._Cause.ValueType  # 6
+        """A node that the job needs cannot go on."""
+        NO_CONFIRMATION: Report._Cause.ValueType  # 7
+        """A node did not confirm that its workers had ended."""
+        ALL_NODES_LOST: Report._Cause.ValueType  # 8
+        """Every member is out of reach. They may still be training, so this ending is taken back if one returns."""
+        LAUNCHER: Report._Cause.ValueType  # 9
+        """Another launcher stopped its workers, or has ended with a status other than 0."""
+        NO_WORKERS: Report._Cause.ValueType  # 10
+        """A sidecar's trainer ended before it had a worker."""
+        STATUS_UNKNOWN: Report._Cause.ValueType  # 11
+        """A sidecar could not learn how its workers ended."""
+
+    class Cause(_Cause, metaclass=_CauseEnumTypeWrapper):
+        """Why a job ended."""
+
+    NO_CAUSE: Report.Cause.ValueType  # 0
+    """It has not ended, or a release without this field ended it."""
+    FINISHED: Report.Cause.ValueType  # 1
+    """Every script returned."""
+    FAULT: Report.Cause.ValueType  # 2
+    """The last incident that was acted on."""
+    SIGNAL: Report.Cause.ValueType  # 3
+    OPERATOR: Report.Cause.ValueType  # 4
+    TOO_FEW_NODES: Report.Cause.ValueType  # 5
+    """Too few nodes came within the join timeout."""
+    NODE_LEFT: Report.Cause.ValueType  # 6
+    """A node that the job needs cannot go on."""
+    NO_CONFIRMATION: Report.Cause.ValueType  # 7
+    """A node did not confirm that its workers had ended."""
+    ALL_NODES_LOST: Report.Cause.ValueType  # 8
+    """Every member is out of reach. They may still be training, so this ending is taken back if one returns."""
+    LAUNCHER: Report.Cause.ValueType  # 9
+    """Another launcher stopped its workers, or has ended with a status other than 0."""
+    NO_WORKERS: Report.Cause.ValueType  # 10
+    """A sidecar's trainer ended before it had a worker."""
+    STATUS_UNKNOWN: Report.Cause.ValueType  # 11
+    """A sidecar could not learn how its workers ended."""
+
     VERSION_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
@@ -82,6 +137,8 @@ class Report(google.protobuf.message.Message):
     ESCORTED_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
     UNWATCHED_GROUPS_FIELD_NUMBER: builtins.int
+    ENDING_CAUSE_FIELD_NUMBER: builtins.int
+    ENDING_REASON_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Of this format: 1."""
     job: builtins.str
@@ -114,6 +171,9 @@ class Report(google.protobuf.message.Message):
     """Another launcher starts the workers, and owns their restarts."""
     ending: builtins.str
     """How the job ended, to follow its name in a sentence. Empty until it has."""
+    ending_cause: global___Report.Cause.ValueType
+    ending_reason: builtins.str
+    """The part of `ending` that gives the reason, such as "only 1 of 2 nodes came in 600 s". Empty if there is none."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]: ...
     @property
@@ -160,9 +220,11 @@ class Report(google.protobuf.message.Message):
         escorted: builtins.bool = ...,
         ending: builtins.str = ...,
         unwatched_groups: collections.abc.Iterable[global___UnwatchedGroups] | None = ...,
+        ending_cause: global___Report.Cause.ValueType = ...,
+        ending_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___Report = Report
@@ -379,6 +441,49 @@ class Incident(google.protobuf.message.Message):
     RESTART: Incident.Action.ValueType  # 1
     FAIL: Incident.Action.ValueType  # 2
 
+    class _Result:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _ResultEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Incident._Result.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        NO_RESULT: Incident._Result.ValueType  # 0
+        """A release without this field recorded it."""
+        NOTED: Incident._Result.ValueType  # 1
+        """It was only reported."""
+        RESTARTING: Incident._Result.ValueType  # 2
+        RESTARTED: Incident._Result.ValueType  # 3
+        """The next attempt has begun."""
+        RECOVERED: Incident._Result.ValueType  # 4
+        """And every rank has been through a collective."""
+        NOT_RESTARTED: Incident._Result.ValueType  # 5
+        """The job ended before the restart that was planned."""
+        NO_RESTART_LEFT: Incident._Result.ValueType  # 6
+        TRAINING_WAS_OVER: Incident._Result.ValueType  # 7
+        """Training was over, so there was nothing to start again."""
+        OUT_OF_REACH: Incident._Result.ValueType  # 8
+        """Every member is out of reach, so nothing can be ended or started."""
+
+    class Result(_Result, metaclass=_ResultEnumTypeWrapper):
+        """What `outcome` says, as a value."""
+
+    NO_RESULT: Incident.Result.ValueType  # 0
+    """A release without this field recorded it."""
+    NOTED: Incident.Result.ValueType  # 1
+    """It was only reported."""
+    RESTARTING: Incident.Result.ValueType  # 2
+    RESTARTED: Incident.Result.ValueType  # 3
+    """The next attempt has begun."""
+    RECOVERED: Incident.Result.ValueType  # 4
+    """And every rank has been through a collective."""
+    NOT_RESTARTED: Incident.Result.ValueType  # 5
+    """The job ended before the restart that was planned."""
+    NO_RESTART_LEFT: Incident.Result.ValueType  # 6
+    TRAINING_WAS_OVER: Incident.Result.ValueType  # 7
+    """Training was over, so there was nothing to start again."""
+    OUT_OF_REACH: Incident.Result.ValueType  # 8
+    """Every member is out of reach, so nothing can be ended or started."""
+
     ATTEMPT_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
@@ -394,6 +499,7 @@ class Incident(google.protobuf.message.Message):
     PHASES_FIELD_NUMBER: builtins.int
     LOST_S_FIELD_NUMBER: builtins.int
     RECORDER_DUMPS_FIELD_NUMBER: builtins.int
+    RESULT_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     kind: global___Incident.Kind.ValueType
     action: global___Incident.Action.ValueType
@@ -415,6 +521,7 @@ class Incident(google.protobuf.message.Message):
     """
     recorder_dumps: builtins.str
     """The folder in which each node has kept its ranks' Flight Recorder dumps, for torchfrtrace. Empty if none did."""
+    result: global___Incident.Result.ValueType
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks at fault, in order. Empty if the evidence names none."""
@@ -447,9 +554,10 @@ class Incident(google.protobuf.message.Message):
         phases: global___Phases | None = ...,
         lost_s: builtins.float = ...,
         recorder_dumps: builtins.str = ...,
+        result: global___Incident.Result.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "phases", b"phases", "recovery_s", b"recovery_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "result", b"result", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_s", b"_recovery_s"]) -> typing.Literal["recovery_s"] | None: ...
 
 global___Incident = Incident
