@@ -112,9 +112,7 @@ def torchruns_flags():
 def test_we_lack_no_flag_of_the_installed_torchrun():
     lacking = [option for option, _, parameter in torchruns_flags() if parameter is None]
 
-    assert not lacking, (
-        f"the installed torchrun has {', '.join(lacking)}: add to FLAGS in cli/flags/torchrun.py"
-    )
+    assert not lacking, f"the installed torchrun has {', '.join(lacking)}: add to FLAGS in cli/flags/torchrun.py"
 
 
 @like_ours
