@@ -14,6 +14,7 @@ from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
 from nccl_supervisor.supervisor.core.diagnosis.diagnose import diagnose
 from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
+from nccl_supervisor.supervisor.core.wording.verdicts import describe
 from support.cluster import named
 
 ENUMS = {"phase", "state", "blocked", "doing", "kind", "origin"}
@@ -25,12 +26,12 @@ def shout_enums(fields):
     return {name: value.upper() if name in ENUMS else value for name, value in fields.items()}
 
 
-def verdict(name, limits):
+def replay(name, limits):
     lines = (Path(__file__).parents[1] / "recorded" / f"{name}.jsonl").read_text().splitlines()
     ranks = [ParseDict(json.loads(line, object_hook=shout_enums), RankObservation()) for line in lines]
     failed = any(seen.heartbeat.watchdog_error or seen.look.HasField("error") for seen in ranks)
     views = {seen.rank: RankView(seen.rank, "node-a", seen, seen.look) for seen in ranks}
-    return diagnose(Snapshot(views, failed), limits).verdict
+    return diagnose(Snapshot(views, failed), limits)
 
 
 @pytest.mark.parametrize(
@@ -43,11 +44,11 @@ def verdict(name, limits):
     ],
 )
 def test_a_hang_needs_its_timeout(name, kind, ranks, words):
-    found = verdict(name, AS_RECORDED)
+    found = replay(name, AS_RECORDED)
 
-    assert named(found) == (kind, ranks)
-    assert words in found.summary
-    assert verdict(name, PATIENT) is None
+    assert named(found.verdict) == (kind, ranks)
+    assert words in describe(found.verdict, found.snapshot).summary
+    assert replay(name, PATIENT).verdict is None
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_a_hang_needs_its_timeout(name, kind, ranks, words):
     ],
 )
 def test_proof_needs_none(name, kind, ranks, words):
-    found = verdict(name, PATIENT)
+    found = replay(name, PATIENT)
 
-    assert named(found) == (kind, ranks)
-    assert words in found.hint
+    assert named(found.verdict) == (kind, ranks)
+    assert words in describe(found.verdict, found.snapshot).hint

@@ -2,13 +2,15 @@ import random
 
 import pytest
 
-from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat
-from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Observations, Start
+from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, RankObservation
+from nccl_supervisor.proto.v1.supervisor_pb2 import Observations, Start
+from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.straggler import StragglerWatch
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
-from nccl_supervisor.supervisor.core.job.policy import Policy
 from nccl_supervisor.supervisor.core.layout import Layout
+from nccl_supervisor.supervisor.core.wording.verdicts import describe
 
 
 def reports(seconds, shares_at, moving_at=lambda second: True, ranks=4, seed=0, sampled=True):
@@ -20,7 +22,7 @@ def reports(seconds, shares_at, moving_at=lambda second: True, ranks=4, seed=0, 
             beat.watched_s += 1
             beat.in_collective_s += sum(rng.random() < share for _ in range(10)) / 10 if sampled else share
             beat.collectives += 4 * moving_at(second)
-        if verdict := watch.add(beats, lambda rank: "node-a"):
+        if verdict := watch.add(beats):
             found.append((second, verdict))
     return found
 
@@ -29,7 +31,9 @@ def test_a_plain_straggler_is_reported_once_within_seconds_with_its_cost():
     [(second, verdict)] = reports(200, lambda _: [1, 1, 0.1, 1])
 
     assert (second, verdict.ranks) == (5, [2])
-    assert 80 <= int(verdict.summary.split("about ")[1].split("%")[0]) <= 100
+    summary = describe(verdict, Snapshot({2: RankView(2, "node-a", RankObservation())})).summary
+    assert summary.startswith("rank 2 on node-a keeps the others waiting")
+    assert 80 <= int(summary.split("about ")[1].split("%")[0]) <= 100
 
 
 def test_a_slight_one_takes_longer():
@@ -66,7 +70,7 @@ def test_ranks_that_take_turns_to_wait_make_none_in_hours():
 
 @pytest.mark.parametrize(("slowed_for_s", "first_report"), [(0, 5), (20, 25)])
 def test_time_in_which_standbys_slow_a_node_does_not_count(slowed_for_s, first_report):
-    watch = Watch(ObservedRanks(["node-a"], Layout(Start(nodes=1, world_size=2))), Policy(JobSpec()).limits(), 1)
+    watch = Watch(ObservedRanks(["node-a"], Layout(Start(nodes=1, world_size=2))), Limits(), 1)
     for second in range(30):
         seen = Observations(serial=second, slowed_by_standbys=second < slowed_for_s)
         for rank in (0, 1):

@@ -25,7 +25,8 @@ def test_an_idle_rank_is_named_as_in_the_manual():
         "attempt 0: hang: rank 1 on node-a never reached all_reduce #2 of the default group\n"
         "  ranks 0, 2-3 have waited 60 s at train.py:88 in main: loss.backward()\n"
         "  rank 1 is idle at data.py:41 in fetch: self.ready.wait()\n"
-        "  hint: If this wait is meant to take so long, raise --hang-timeout or use nccl_supervisor.expect_pause().\n"
+        "  hint: If this wait is meant to take so long, raise --hang-timeout or use "
+        "nccl_supervisor.expect_pause(seconds).\n"
         "  restarting (1 of 3)\n"
         "  more: supervisor incidents job",
         job.log[2],

@@ -9,6 +9,8 @@ from nccl_supervisor.proto.v1 import observation_pb2 as pb
 
 @dataclass(frozen=True)
 class Enter:
+    """A collective, which ends when every member has entered the same one."""
+
     op: str = "all_reduce"
     group: str = "0"
     size: int = 8
@@ -27,10 +29,16 @@ class Stay:
     doing: str = "OTHER"
     flags: tuple = ()
     line: int = 41
+    wakes_every_s: float = math.inf  # It works for the last second of each such period, as a rank does that polls.
+    writes: bool = False  # Its work includes the disk.
+    phase: str = "TRAINING"
+    call: str = ""  # The kind of call into torch.distributed that it stands in, such as "DESTROY".
 
 
 @dataclass(frozen=True)
 class Die:
+    """The end of the process, with an exception if there is an `error`."""
+
     status: int = -9
     error: str = ""
     origin: str = "OWN"
@@ -43,6 +51,8 @@ def work(seconds=math.inf):
 
 @dataclass
 class Worker:
+    """One rank's program, and how far it has come."""
+
     rank: int
     program: list
     since: float  # When it began its current step.
@@ -50,6 +60,7 @@ class Worker:
     entries: list = field(default_factory=list)
     entered: bool = False
     death: Die | None = None
+    dumped_line: int | None = None  # Its agent keeps a dump until the worker speaks again.
 
     @property
     def step(self):
@@ -107,12 +118,23 @@ class World:
     def _next(worker, now):
         worker.program.pop(0)
         worker.entered, worker.since = False, now
+        if "silent" not in getattr(worker.step, "flags", ()):
+            worker.dumped_line = None
+
+    def dump_stacks(self, ranks):
+        """What a deep look does to the silent ones among these ranks. Returns those."""
+        flags = {rank: getattr(self.workers[rank].step, "flags", ()) for rank in ranks}
+        dumped = [rank for rank in ranks if "silent" in flags[rank] and "stopped" not in flags[rank]]
+        for rank in dumped:
+            self.workers[rank].dumped_line = self.workers[rank].step.line
+        return dumped
 
     def observe(self, rank, now, look_id=None):
         worker = self.workers[rank]
         step, death, age_s = worker.step, worker.death, now - worker.since
         waiting = isinstance(step, Enter) and age_s >= 1
         beat = {"phase": "TRAINING", "collectives": len(worker.entries), "still_s": age_s, "seems_waiting": waiting}
+        beat["phase"] = getattr(step, "phase", "TRAINING")
         facts = self.facts | {"heartbeat": beat | self.facts.get("heartbeat", {})}
         seen = pb.RankObservation(rank=rank, pid=1000 + rank, **facts)
         if death:
@@ -126,14 +148,25 @@ class World:
             return seen
         for flag in getattr(step, "flags", ()):
             setattr(seen, flag, True)
+        if beat["phase"] == "ENDED":
+            seen.ended_s = age_s
+        if worker.dumped_line is not None:
+            seen.dumped_site.MergeFrom(pb.Frame(file="data.py", line=worker.dumped_line, function="fetch"))
         if age_s >= 2:
-            working = (
-                step.working if isinstance(step, Stay) else self.backend == "nccl" and getattr(step, "spins", True)
-            )
-            seen.activity.MergeFrom(pb.Activity(idle_s=0 if working else age_s, cpu=working, network_idle_s=age_s))
+            seen.activity.MergeFrom(self._activity(step, age_s))
         if look_id is not None and not seen.silent:
             seen.look.MergeFrom(self._look(worker, look_id, age_s))
         return seen
+
+    def _activity(self, step, age_s):
+        if not isinstance(step, Stay):
+            spins = self.backend == "nccl" and getattr(step, "spins", True)
+            return pb.Activity(idle_s=0 if spins else age_s, cpu=spins, network_idle_s=age_s)
+        idle_s = age_s % step.wakes_every_s
+        working = step.working or idle_s >= step.wakes_every_s - 1
+        return pb.Activity(
+            idle_s=0 if working else idle_s, cpu=working, disk=working and step.writes, network_idle_s=age_s
+        )
 
     def ras_answer(self, node, answering):
         answer = pb.RasAnswer(node=node, unresponsive=sorted(self.workers.keys() - answering))
@@ -154,6 +187,8 @@ class World:
         elif step:
             line = getattr(step, "line", 1)
             look.site.MergeFrom(pb.Frame(file="data.py", line=line, function="fetch", source="self.ready.wait()"))
+            if kind := getattr(step, "call", ""):
+                look.call.MergeFrom(pb.Call(kind=kind, group="0"))
         for name, members in self.groups.items():
             if worker.rank in members:
                 facts = {"issued": worker.issued.get(name, 0), "timeout_s": self.group_timeout_s, "creation": 1}

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from nccl_supervisor.proto.v1.observation_pb2 import Collective
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis.reasons import Unexplained
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import Snapshot
+from nccl_supervisor.supervisor.core.diagnosis.time_left import Condition, TimeLeft, first_of
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Finding, Verdict
 from nccl_supervisor.supervisor.core.diagnosis.waits import Waits
 from nccl_supervisor.supervisor.core.rules import (
     crash,
     deadlock,
+    early_exit,
     hang,
-    leaving,
     mismatch,
     network,
     node,
@@ -24,6 +30,8 @@ from nccl_supervisor.supervisor.core.rules import (
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A snapshot, its waits, and what the rules found in it."""
+
     snapshot: Snapshot
     waits: Waits
     verdict: Verdict | None
@@ -36,7 +44,7 @@ def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
         return Diagnosis(snapshot, waits, _explain_failure(snapshot, waits, limits))
     findings: list[Finding | None] = [
         mismatch.find(snapshot, waits, look_back=False),
-        leaving.find(snapshot, waits),
+        early_exit.find(snapshot, waits),
         deadlock.find(snapshot, waits),
         node.find(snapshot, waits, limits),
         *hang.find(snapshot, waits, limits),
@@ -49,20 +57,38 @@ def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
     # A mismatch or deadlock whose minority is still open waits for the other members, until their time is up.
     if any(each.proved for each in verdicts):
         verdict = mismatch.find(snapshot, waits, look_back=True) or verdicts[0]
-    return Diagnosis(snapshot, waits, verdict, [finding for finding in findings if isinstance(finding, Countdown)])
+    countdowns = [finding for finding in findings if isinstance(finding, Countdown)]
+    return Diagnosis(snapshot, waits, verdict, _with_one_time_left(snapshot, waits, countdowns))
+
+
+def _with_one_time_left(snapshot: Snapshot, waits: Waits, countdowns: list[Countdown]) -> list[Countdown]:
+    """The first timeout to run out ends the attempt, so every countdown that runs gets that time."""
+    if not countdowns or any(view.status for view in snapshot.alive if view.script_ended):
+        return []  # A script that has asked to fail is a crash in a moment, whatever a timeout says.
+    first = first_of([*(countdown.time_left for countdown in countdowns), *_torch_timeouts(snapshot, waits)])
+    return [dataclasses.replace(each, time_left=first) if each.time_left.is_running else each for each in countdowns]
+
+
+def _torch_timeouts(snapshot: Snapshot, waits: Waits) -> Iterator[TimeLeft]:
+    """These run on through a hold or a pause, and the user may have set ours above them."""
+    for wait in waits.all:
+        if wait.collective and wait.collective.state != Collective.CONNECTING and wait.awaited:
+            waited_s, _ = snapshot.longest_wait(wait.waiters)
+            if (left_s := wait.timeout_s - waited_s) > 0:
+                yield TimeLeft(math.inf, left_s, left_s, Condition.TORCH_TIMES_OUT)
 
 
 def _explain_failure(snapshot: Snapshot, waits: Waits, limits: Limits) -> Verdict:
     timed_out = any(view.timed_out for view in snapshot.ranks.values())
     return (
         mismatch.find(snapshot, waits, look_back=True)
-        or crash.find(snapshot, beyond_doubt=True)
-        or leaving.find(snapshot, waits)
+        or crash.find(snapshot, certain=True)
+        or early_exit.find(snapshot, waits)
         or hang.after_timeout(snapshot, waits, limits)
-        or crash.find(snapshot, beyond_doubt=False)
+        or crash.find(snapshot, certain=False)
         or (deadlock.verdict(snapshot, waits) if waits.cycle and timed_out else None)
         or node.after_error(snapshot)
-        or leaving.find_by_elimination(snapshot)
+        or early_exit.find_by_elimination(snapshot)
         or network.after_error(snapshot, waits)
-        or Verdict(Incident.UNKNOWN, [], "a rank has failed, and the evidence does not say why", proved=False)
+        or Verdict(Incident.UNKNOWN, [], Unexplained(), proved=False)
     )

@@ -14,7 +14,7 @@ _EXIT_HOOKS_S = 2.0
 
 
 class ObservedRanks:
-    """The sets are kept up to date as messages come."""
+    """Each rank's latest observation and look, and sets of ranks that are kept up to date as messages come."""
 
     def __init__(self, node_names: list[str], layout: Layout) -> None:
         self.node_names = node_names
@@ -33,7 +33,7 @@ class ObservedRanks:
         self._serials: dict[int, int] = {}
         self._look_serials: dict[int, int] = {}
         self._ended_at: dict[int, float] = {}
-        self._excused_at: dict[int, float] = {}
+        self._untimed_at: dict[int, float] = {}  # When each was last paused, in a debugger or suspended.
 
     @property
     def raised(self) -> set[int]:
@@ -70,7 +70,7 @@ class ObservedRanks:
 
     def observe(self, place: int, observations: Observations, now: float) -> None:
         own, serial = self.layout.ranks_of(place), observations.serial
-        _keep(self.slowed_by_standbys, place, observations.slowed_by_standbys)
+        _set_member(self.slowed_by_standbys, place, observations.slowed_by_standbys)
         for seen in observations.ranks:
             if (rank := seen.rank) in own:
                 has_look = seen.HasField("look")
@@ -80,9 +80,9 @@ class ObservedRanks:
                     self._serials[rank] = serial
                     self._take(rank, seen, seen.look if has_look else None, now)
 
-    def excuse_if_suspended(self, now: float) -> None:
+    def reset_timeouts_if_suspended(self, now: float) -> None:
         if all(self.seen[rank].stopped for rank in self.running):
-            self._excused_at.update(dict.fromkeys(self.running, now))
+            self._untimed_at.update(dict.fromkeys(self.running, now))
 
     def snapshot(self, look_id: int | None, now: float, ras: RasView | None = None) -> Snapshot:
         views, since_hold_s = {}, max(now - self.held_until, 0.0)
@@ -90,13 +90,16 @@ class ObservedRanks:
             look, lost = self.looks.get(rank), self.is_lost(rank)
             if look is not None and not (look.id == look_id and rank in self.running and not lost):
                 look = look if look.HasField("ending") or look.HasField("error") else None  # Last words stay true.
+            untimed_at = self._untimed_at.get(rank, -math.inf)
+            if untimed_at > -math.inf and not lost and _is_paused(seen, look):
+                untimed_at = now
             views[rank] = RankView(
                 rank,
                 self.node_of(rank),
                 seen,
                 look,
                 ended_at=self._ended_at.get(rank),
-                timed_s=min(now - self._excused_at.get(rank, -math.inf), since_hold_s),
+                timed_s=min(now - untimed_at, since_hold_s),
                 lost_s=now - self.lost_at[self.layout.places[rank]] if lost else None,
             )
         return Snapshot(views, failed=bool(self.failed), ras=ras)
@@ -105,10 +108,9 @@ class ObservedRanks:
         before, self.seen[rank] = self.seen[rank], seen
         heartbeat = seen.heartbeat
         self.changed = self.changed or _shown(seen) != _shown(before)
-        debugging = look is not None and look.doing == Look.DEBUGGING
-        if debugging or seen.paused or seen.traced:
-            self._excused_at[rank] = now
-        _keep(self.waiting, rank, heartbeat.seems_waiting and not seen.silent)
+        if _is_paused(seen, look):
+            self._untimed_at[rank] = now
+        _set_member(self.waiting, rank, heartbeat.seems_waiting and not seen.silent)
         if seen.signalled:
             self.signalled.add(rank)
         if heartbeat.watchdog_error:
@@ -118,7 +120,7 @@ class ObservedRanks:
             self.looks[rank] = seen.look
             self.ending.discard(rank)
         # A post-mortem debugger keeps its rank until the user quits.
-        if look is not None and look.HasField("error") and not debugging:
+        if look is not None and look.HasField("error") and look.doing != Look.DEBUGGING:
             self.failed.add(rank)
         if seen.HasField("ended_s") or seen.HasField("exit"):
             self._take_ending(rank, seen, now)
@@ -129,12 +131,16 @@ class ObservedRanks:
             self.running.discard(rank)
             self.waiting.discard(rank)
         shutting_down = seen.heartbeat.phase == Heartbeat.ENDED and not seen.python_gone and rank in self.running
-        _keep(self.ending, rank, shutting_down and seen.ended_s >= 1)
-        lingers = (
+        _set_member(self.ending, rank, shutting_down and seen.ended_s >= 1)
+        slow_to_fail = (
             shutting_down and seen.ended_s >= _EXIT_HOOKS_S and asked_status(seen, self.looks.get(rank, seen.look))
         )
-        if lingers or seen.exit.status:
+        if slow_to_fail or seen.exit.status:
             self.failed.add(rank)
+
+
+def _is_paused(seen: RankObservation, look: Look | None) -> bool:
+    return seen.paused or seen.traced or (look is not None and look.doing == Look.DEBUGGING)
 
 
 def _shown(seen: RankObservation) -> object:
@@ -143,7 +149,7 @@ def _shown(seen: RankObservation) -> object:
     return process, heartbeat.phase, heartbeat.error_handling, heartbeat.collectives > 0
 
 
-def _keep(ranks: set[int], rank: int, member: bool) -> None:
+def _set_member(ranks: set[int], rank: int, member: bool) -> None:
     if member:
         ranks.add(rank)
     else:

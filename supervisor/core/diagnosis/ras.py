@@ -1,7 +1,7 @@
 """When to ask NCCL's RAS service, and what its answers add.
 
 A question goes round every rank of the job, so one node is asked, and only on suspicion: while a rank seems to wait for
-a group that we cannot read, and once before a verdict that the answer bears on. The question's own traffic makes an
+a group that we cannot read, and once before a verdict that the answer matters to. The question's own traffic makes an
 idle rank look busy for a moment. So while a timeout runs and no rank moves, it is not repeated.
 """
 
@@ -10,13 +10,11 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from nccl_supervisor.proto.text import count_text, plain
 from nccl_supervisor.proto.v1.observation_pb2 import RasAnswer
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core.diagnosis import phrases
 from nccl_supervisor.supervisor.core.diagnosis.diagnose import Diagnosis
-from nccl_supervisor.supervisor.core.diagnosis.snapshot import RasView, Snapshot
-from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RasView
+from nccl_supervisor.supervisor.core.diagnosis.verdict import RasUnavailable, Verdict
 from nccl_supervisor.supervisor.core.diagnosis.waits import may_wait_unseen
 
 ANSWER_S = 2.5  # Longer than an agent takes to give up.
@@ -26,7 +24,7 @@ _MAX_TROUBLES_TOLD = 4
 _ABOUT_LINKS = (Incident.NETWORK, Incident.NODE)
 
 
-class RasInquiry:
+class RasQuestions:
     """The latest answer of one attempt, and since when each of its lags has been the same."""
 
     def __init__(self) -> None:
@@ -67,13 +65,13 @@ class RasInquiry:
         nodes = list({view.node: view.rank for view in able}.values())
         return nodes[(self._questions - 1) % len(nodes)]
 
-    def new_trouble(self, snapshot: Snapshot) -> str:
-        """For the log, which has promised that RAS stands in for the recorder. The first may only be NCCL's set-up."""
-        trouble = self._answer.trouble if self._answer else ""
-        if not trouble or trouble in self._told or len(self._told) >= _MAX_TROUBLES_TOLD:
-            return ""
-        self._told.add(trouble)
-        return f"{_word(snapshot)}. A late rank may go unnamed."
+    def new_trouble(self) -> RasUnavailable | None:
+        """For the log, which has promised that RAS replaces the recorder. The first may only be NCCL's set-up."""
+        answer = self._answer
+        if not (answer and answer.trouble) or answer.trouble in self._told or len(self._told) >= _MAX_TROUBLES_TOLD:
+            return None
+        self._told.add(answer.trouble)
+        return RasUnavailable(answer.node, answer.trouble)
 
     def hear(self, answer: RasAnswer, now: float) -> None:
         self._answer, self.deadline = answer, -math.inf
@@ -83,36 +81,21 @@ class RasInquiry:
             self._first_heard = {key: self._first_heard.get(key, now) for key in keys}
 
 
-def bears_on(diagnosis: Diagnosis) -> bool:
+def is_needed(diagnosis: Diagnosis) -> bool:
+    """Whether the verdict should wait for a fresh answer."""
     assert diagnosis.verdict is not None
-    return diagnosis.verdict.kind in _ABOUT_LINKS or _rests_on_it(diagnosis)
+    return diagnosis.verdict.kind in _ABOUT_LINKS or _is_only_evidence(diagnosis)
 
 
-def with_its_word(diagnosis: Diagnosis) -> Verdict | None:
-    """The verdict, once RAS has been asked. None if that rests on an earlier answer, which may no longer hold."""
-    verdict, answer = diagnosis.verdict, _answer(diagnosis.snapshot)
+def checked_verdict(diagnosis: Diagnosis) -> Verdict | None:
+    """The verdict, once RAS has been asked. None if it depends on an earlier answer, which may no longer hold."""
+    verdict, answer = diagnosis.verdict, diagnosis.snapshot.ras.answer if diagnosis.snapshot.ras else None
     assert verdict is not None
     if verdict.kind in _ABOUT_LINKS:
-        return dataclasses.replace(verdict, details=[*verdict.details, _word(diagnosis.snapshot)])
-    return None if _rests_on_it(diagnosis) and (answer is None or answer.trouble) else verdict
+        return dataclasses.replace(verdict, ras_checked=True)
+    return None if _is_only_evidence(diagnosis) and (answer is None or answer.trouble) else verdict
 
 
-def _word(snapshot: Snapshot) -> str:
-    if (answer := _answer(snapshot)) is None:
-        return "NCCL's RAS service did not answer in time"
-    service = f"NCCL's RAS service on {plain(answer.node)}"
-    if answer.trouble:
-        return f"{service} cannot tell: {plain(answer.trouble)}"
-    if silent := [rank for rank in answer.unresponsive if rank in snapshot.ranks]:
-        return f"{service} gets no answer from {phrases.who(snapshot, silent)}"
-    return f"{service} gets an answer from all {count_text(len(snapshot.ranks), 'rank')}"
-
-
-def _answer(snapshot: Snapshot) -> RasAnswer | None:
-    return snapshot.ras.answer if snapshot.ras else None
-
-
-def _rests_on_it(diagnosis: Diagnosis) -> bool:
-    waits = diagnosis.waits.all
+def _is_only_evidence(diagnosis: Diagnosis) -> bool:
     blamed = diagnosis.verdict.ranks if diagnosis.verdict and not diagnosis.snapshot.failed else ()
-    return any(wait.ras_s is not None and not wait.awaited.isdisjoint(blamed) for wait in waits)
+    return any(wait.ras and not wait.awaited.isdisjoint(blamed) for wait in diagnosis.waits.all)

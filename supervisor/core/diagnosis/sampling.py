@@ -21,6 +21,8 @@ _ALL_AT_LEAST_EVERY_S = 120.0
 
 
 class Sampler:
+    """The nodes that the last diagnosis was about, and when a round last went to all."""
+
     def __init__(self, layout: Layout) -> None:
         self._all = set(range(layout.nodes))
         self._places = layout.places
@@ -47,7 +49,7 @@ class Sampler:
         ends = [rank for wait in at_the_end for rank in sorted(wait.awaited - waits.of.keys())]
         self._involved = self._some(ends) | self._some(wait.waiters[0] for wait in at_the_end)
         if (diagnosis.verdict or diagnosis.countdowns) and not at_the_end:
-            self._involved = set(self._all)  # A mismatch, a deadlock or the network: every rank's word counts.
+            self._involved = set(self._all)  # A mismatch, a deadlock or the network: every rank's look is needed.
 
     def _some(self, ranks: Iterable[int]) -> set[int]:
         return set(itertools.islice(dict.fromkeys(self._places[rank] for rank in ranks), SAMPLE_NODES))

@@ -27,12 +27,14 @@ GroupKey = tuple[str, str]  # backend, name
 
 @dataclass  # Never changed, but not frozen: that would double the time of a large snapshot.
 class RankView:
+    """One rank: its latest observation and look, and what follows from them."""
+
     rank: int
     node: str
     seen: RankObservation
     look: Look | None = None  # From the latest round of looks, or last words. Never an older one.
     ended_at: float | None = None  # When the script or the process ended, on the supervisor's clock.
-    timed_s: float = math.inf  # Time since it was last paused, in a debugger or suspended: no age counts for more.
+    timed_s: float = math.inf  # Time since it was last held, paused, in a debugger or suspended. 0 if it still is.
     lost_s: float | None = None  # Time since its node's stream ended. `seen` is as old as that.
 
     @property
@@ -93,6 +95,34 @@ class RankView:
         return raised or self.seen.heartbeat.watchdog_error == "TIMEOUT"
 
     @property
+    def has_vanished(self) -> bool:
+        """A wrapper's Python has gone without last words. Only the wrapper knows its status."""
+        return self.seen.python_gone and not self.script_ended
+
+    @property
+    def has_gpu_work(self) -> bool:
+        syncing = self.look is not None and self.look.doing == Look.GPU_SYNC
+        return syncing or any(entry.state == Collective.QUEUED for entry in self.unfinished)
+
+    @property
+    def idle_s(self) -> float | None:
+        """How long it has shown no sign of work. 0 if it is working or lost, and None if that is not measured yet."""
+        if self.lost or self.has_gpu_work or (self.look and self.look.doing in (Look.SAVING, Look.NETWORK_CALL)):
+            return 0.0
+        if not self.seen.HasField("activity"):
+            return None
+        activity = self.seen.activity
+        return 0.0 if activity.cpu or activity.disk or activity.network else activity.idle_s
+
+    def counted_s(self, age_s: float) -> float:
+        """The part of an age that counts toward a timeout. While none runs it is -inf, which leaves infinite time."""
+        return min(age_s, self.timed_s) if self.timed_s else -math.inf
+
+    @property
+    def last_collective(self) -> Collective | None:
+        return self.look.collectives[-1] if self.look and self.look.collectives else None
+
+    @property
     def site(self) -> Frame | None:
         """The line that best shows where the rank is, or was when it ended."""
         candidates = [self.seen.dumped_site]
@@ -147,6 +177,8 @@ class RasView:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The view of every rank, by its number."""
+
     ranks: Mapping[int, RankView]
     failed: bool = False  # A rank has died or raised, so the attempt is over whatever the cause.
     ras: RasView | None = None
@@ -155,10 +187,19 @@ class Snapshot:
     def alive(self) -> list[RankView]:
         return [view for view in self.ranks.values() if not view.exited]
 
+    def longest_wait(self, waiters: Iterable[int]) -> tuple[float, float]:
+        """The longest that any of these ranks has stood still, and the longest time that counts toward a timeout."""
+        ages = [(view, view.look.parked_s) for rank in waiters if (view := self.ranks[rank]).look]
+        return max(age_s for _, age_s in ages), max(view.counted_s(age_s) for view, age_s in ages)
+
 
 def asked_status(seen: RankObservation, look: Look) -> int:
     """A wrapper may have a use for its Python's failure, so there only its own status counts."""
     return look.ending.status if seen.heartbeat.phase == Heartbeat.ENDED and not seen.wrapped else 0
+
+
+def line_key(site: Frame | None) -> tuple[str, int] | None:
+    return (site.file, site.line) if site else None
 
 
 def group_key(collective: Collective) -> GroupKey:

@@ -10,12 +10,11 @@ import heapq
 import math
 import statistics
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from nccl_supervisor.proto.text import plain, seconds_text
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat
 from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.core.diagnosis.reasons import Straggler
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 
 _SLICE_S = 0.9
@@ -24,8 +23,6 @@ _WINDOWS = (5, 8, 15, 60)  # In slices. A plain straggler shows in the first, a 
 POLLS_PER_SLICE = 10
 _MIN_GAP = 0.2
 _SIGMAS = 4.8  # Shares are sampled, and a job has a million windows a fortnight.
-
-_HINT = "Look for uneven batches, slow data, extra work such as logging, or a throttled GPU on that rank."
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,8 @@ class _Totals:
 
 
 class StragglerWatch:
+    """The totals at the end of each recent slice, and the ranks that have been reported."""
+
     def __init__(self) -> None:
         self._totals: deque[_Totals] = deque(maxlen=_WINDOWS[-1] + 1)
         self._reported: set[int] = set()
@@ -47,7 +46,7 @@ class StragglerWatch:
         """What was seen so far says nothing of the ranks."""
         self._totals.clear()
 
-    def add(self, heartbeats: list[Heartbeat], node_of: Callable[[int], str]) -> Verdict | None:
+    def add(self, heartbeats: list[Heartbeat]) -> Verdict | None:
         """Takes every rank's latest heartbeat, in order."""
         if len(heartbeats) < 2 or not all(beat.phase == Heartbeat.TRAINING and beat.collectives for beat in heartbeats):
             self._totals.clear()
@@ -55,7 +54,7 @@ class StragglerWatch:
         if not self._close_slice(heartbeats):
             return None
         for slices in _WINDOWS:
-            if slices < len(self._totals) and (verdict := self._judge(slices, node_of)):
+            if slices < len(self._totals) and (verdict := self._judge(slices)):
                 return verdict
         return None
 
@@ -78,7 +77,7 @@ class StragglerWatch:
         self._totals.append(_Totals(shares, watched, waited, counts))
         return True
 
-    def _judge(self, slices: int, node_of: Callable[[int], str]) -> Verdict | None:
+    def _judge(self, slices: int) -> Verdict | None:
         first, last = self._totals[-1 - slices], self._totals[-1]
         shares = [total / slices for total in _minus(last.shares, first.shares)]
         rank, runner_up = heapq.nsmallest(2, range(len(shares)), key=shares.__getitem__)
@@ -92,11 +91,7 @@ class StragglerWatch:
             max(_minus(last.watched_s, first.watched_s)),
         )
         own_s = waits.pop(rank)
-        usual_s = statistics.median(waits)
-        cost = f"costs about {max(usual_s - own_s, 0) / span_s:.0%} of the job's time"
-        summary = f"rank {rank} on {plain(node_of(rank))} keeps the others waiting, step after step, and {cost}"
-        shown = f"the others spent {usual_s / span_s:.0%} in collectives, and rank {rank} {own_s / span_s:.0%}"
-        return Verdict(Incident.STRAGGLER, [rank], summary, [f"of the last {seconds_text(span_s)} {shown}"], _HINT)
+        return Verdict(Incident.STRAGGLER, [rank], Straggler(span_s, own_s, statistics.median(waits)))
 
 
 def _minus(later: list[float], earlier: list[float]) -> list[float]:

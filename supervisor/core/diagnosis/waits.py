@@ -3,7 +3,7 @@
 A rank waits when its main thread stands still and it has an unfinished collective, or stands in a call into
 torch.distributed. Ranks that wait in the same place share one `Wait`, so the work here grows with the ranks and
 not with their pairs. A wait is *exact* if it needs every rank in `awaited`. If the peer is unknown, it is
-vague, and `awaited` holds the candidates.
+inexact, and `awaited` holds the candidates.
 """
 
 from __future__ import annotations
@@ -12,8 +12,7 @@ import functools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from nccl_supervisor.proto.text import ranges_text
-from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Group, Look
+from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Group, Look, RasAnswer
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import (
     DEFAULT_GROUP,
     RankView,
@@ -27,8 +26,19 @@ from nccl_supervisor.supervisor.core.diagnosis.snapshot import (
 SETTLED_S = 0.9
 
 
+@dataclass(frozen=True)
+class RasEvidence:
+    """What NCCL's RAS service shows of a wait in a group that we cannot read."""
+
+    lag: RasAnswer.Lag
+    steady_s: float  # For how long it has.
+    behind: bool  # The waiters are the ranks behind, so they are in some other collective.
+
+
 @dataclass(eq=False)
 class Wait:
+    """The ranks that wait in one collective or call, and the ranks that they wait for."""
+
     members: frozenset[int]
     collective: Collective | None = None  # As the first waiter recorded it.
     group: Group | None = None
@@ -37,7 +47,18 @@ class Wait:
     waiters: list[int] = field(default_factory=list)
     awaited: frozenset[int] = frozenset()
     unsure: bool = False  # Some member did not say where it is, so `awaited` may lack it.
-    ras_s: float | None = None  # Set if only NCCL's RAS service shows this wait: for how long it has.
+    ras: RasEvidence | None = None  # Set if only NCCL's RAS service shows this wait.
+
+    @property
+    def key(self) -> Hashable:
+        """The same for this wait in a later snapshot, and for every send or receive between the same ranks."""
+        entry, call = self.collective, self.call
+        if self.ras:
+            return self.ras.lag.op, self.ras.lag.count, self.ras.behind, self.members
+        if entry:
+            return entry.op, entry.group, 0 if is_p2p(entry) else entry.seq, self.members
+        assert call is not None
+        return call.name, call.group, self.members
 
     @property
     def seq(self) -> int:
@@ -56,19 +77,21 @@ class Wait:
 
 
 class Waits:
+    """Every wait of a snapshot: `all` lists them, and `of` has those of each waiting rank."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._everyone = frozenset(snapshot.ranks)
         shared: dict[Hashable, Wait] = {}
         for view in snapshot.ranks.values():
-            for key, wait in self._places(view):
+            for key, wait in self._waits_of(view):
                 shared.setdefault(key, wait).waiters.append(view.rank)
         for wait in shared.values():
             if wait.exact:
                 self._find_awaited(wait)
-        self.all = [wait for wait in shared.values() if self._trim(wait)]
+        self.all = [wait for wait in shared.values() if self._confirm_waiters(wait)]
         self.all += self._shown_by_ras()
-        self._resolve_vague()
+        self._find_candidates()
         self.of: dict[int, list[Wait]] = {}
         for wait in self.all:
             for rank in wait.waiters:
@@ -98,7 +121,7 @@ class Waits:
                 return frozenset(stuck)
             stuck = needed
 
-    def _places(self, view: RankView) -> Iterator[tuple[Hashable, Wait]]:
+    def _waits_of(self, view: RankView) -> Iterator[tuple[Hashable, Wait]]:
         look, call = view.look, view.call
         if look is None or not view.placed or ((view.exited or view.error) and not view.is_victim):
             return
@@ -148,14 +171,14 @@ class Waits:
             awaited = frozenset(rank for rank in behind if not views[rank].exited)
             if not waiters or not awaited:
                 continue
-            sides = [(f"NCCL's {lag.op} #{lag.count}" if lag.op else "a collective of NCCL's", waiters, awaited)]
-            # If most ranks are blocked behind a few, those few have gone a way of their own.
+            sides = [(False, waiters, awaited)]
+            # If most ranks are blocked behind a few, those few have issued a collective that the rest did not.
             if len(ahead) < len(awaited) and all(may_wait_unseen(views[rank]) for rank in awaited):
-                sides.append(("another collective", sorted(awaited - known), ahead))
+                sides.append((True, sorted(awaited - known), ahead))
             among, timeout_s = ahead | behind, max(group.timeout_s for group in views[waiters[0]].groups.values())
-            for what, blocked, needed in sides:
-                call = Call(name=f"{what} among ranks {ranges_text(among)}", timeout_s=timeout_s)
-                waits.append(Wait(among, call=call, waiters=blocked, awaited=needed, ras_s=steady_s))
+            for is_behind, blocked, needed in sides:
+                call, evidence = Call(timeout_s=timeout_s), RasEvidence(lag, steady_s, is_behind)
+                waits.append(Wait(among, call=call, waiters=blocked, awaited=needed, ras=evidence))
         return [wait for wait in waits if wait.waiters]
 
     def _members(self, call: Call) -> frozenset[int]:
@@ -184,7 +207,7 @@ class Waits:
             if outsiders and any(backend == "nccl" for backend, _ in first.groups):
                 wait.exact, wait.members = False, self._everyone
 
-    def _trim(self, wait: Wait) -> bool:
+    def _confirm_waiters(self, wait: Wait) -> bool:
         """With nobody missing, a rank waits only if all signs say so. Returns whether any waiter is left."""
         if wait.exact and not wait.awaited and wait.collective and not self._snapshot.failed:
             if wait.collective.state == Collective.UNKNOWN:
@@ -193,16 +216,16 @@ class Waits:
             wait.waiters = [rank for rank, look in looks if look and look.blocked != Look.NO]
         return bool(wait.waiters)
 
-    def _resolve_vague(self) -> None:
+    def _find_candidates(self) -> None:
         """The candidates are the members that wait for nobody; failing those, the others in a send or receive."""
         waiting = {rank for wait in self.all for rank in wait.waiters}
-        vague = [wait for wait in self.all if not wait.exact]
-        for wait in vague:
+        inexact = [wait for wait in self.all if not wait.exact]
+        for wait in inexact:
             free = (self._snapshot.ranks[rank] for rank in (wait.members & self._everyone) - waiting)
             known = [(view.rank, view.placed or view.seen.silent or view.lost) for view in free if not view.exited]
             wait.awaited = frozenset(rank for rank, _ in known)
             wait.unsure = not all(answered for _, answered in known)
-        exchanging = [wait for wait in vague if not wait.awaited and _is_exchange(wait)]
+        exchanging = [wait for wait in inexact if not wait.awaited and _is_exchange(wait)]
         partners = {rank for wait in exchanging for rank in wait.waiters}
         if len(partners) > 1:
             for wait in exchanging:

@@ -6,7 +6,7 @@ Looks cost the workers something, so a healthy attempt gets none. Otherwise they
 - Then a round for evidence. Its verdict is the one that counts: if the job has moved meanwhile, there is none.
 - After a death or an exception, a round for evidence at once. Last words that are still to come may change the
   cause, so an unproved verdict waits for them a little.
-- A verdict that NCCL's RAS service bears on waits for its word, and is then found again.
+- A verdict that NCCL's RAS service matters to waits for its answer, and is then found again.
 """
 
 from __future__ import annotations
@@ -15,18 +15,17 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from nccl_supervisor.proto.text import seconds_text
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, RasAnswer
 from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest, Observations
 from nccl_supervisor.supervisor.core.diagnosis import ras
 from nccl_supervisor.supervisor.core.diagnosis.diagnose import Diagnosis, diagnose
 from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
-from nccl_supervisor.supervisor.core.diagnosis.ras import RasInquiry
+from nccl_supervisor.supervisor.core.diagnosis.ras import RasQuestions
 from nccl_supervisor.supervisor.core.diagnosis.sampling import Sampler
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.straggler import StragglerWatch
-from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Verdict
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Notice, Verdict
 from nccl_supervisor.supervisor.core.job.timeline import Onset
 
 LOOK_EVERY_S = 1.0
@@ -43,6 +42,8 @@ _KEEPALIVE_S = 6.0
 
 @dataclass
 class Round:
+    """One request for a look, and the nodes that it went to."""
+
     request: LookRequest
     places: frozenset[int]
     started_at: float
@@ -55,14 +56,18 @@ class Round:
 
 @dataclass
 class Step:
+    """What the job is to do after one call of `Watch.step`."""
+
     round: Round | None = None  # To begin.
     ask_ras: int | None = None  # The place of the node to ask.
     verdict: Verdict | None = None  # To act on.
     straggler: Verdict | None = None
-    notices: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
 
 
 class Watch:
+    """What is known of one attempt's ranks, the round of looks under way, and the latest diagnosis."""
+
     def __init__(self, observed: ObservedRanks, limits: Limits, first_look_id: int) -> None:
         self.observed = observed
         self._limits = limits
@@ -73,17 +78,17 @@ class Watch:
         self._last_round: Round | None = None
         self._diagnosis: Diagnosis | None = None
         self._diagnosed_at = -math.inf
-        self._news = False
+        self._heard_more = False
         self._wanted: LookRequest | None = None
         self._next_look_at = 0.0
         self._verdict_due_at = math.inf  # A round from then on goes straight for evidence.
         self._logged: set[Hashable] = set()
         self._stragglers = StragglerWatch()
-        self._ras = RasInquiry()
+        self._ras = RasQuestions()
         self._verdict_awaits_ras = False
-        self._next_sweep_at = 0.0
+        self._next_scan_at = 0.0
         # Work that takes every rank is done less often in a large job.
-        self._sweep_every_s = min(max(0.25, len(observed.seen) / 4000), 1.0)
+        self._scan_every_s = min(max(0.25, len(observed.seen) / 4000), 1.0)
 
     @property
     def look_pending(self) -> bool:
@@ -124,14 +129,14 @@ class Watch:
 
     def observe(self, place: int, observations: Observations, now: float) -> None:
         self.observed.observe(place, observations, now)
-        self._news = True
+        self._heard_more = True
         latest = self._round or self._last_round
         if latest and observations.look_id == latest.request.id:
             latest.unanswered.discard(place)
 
     def hear_ras(self, answer: RasAnswer, now: float) -> None:
         self._ras.hear(answer, now)
-        self._news = True
+        self._heard_more = True
 
     def lose(self, place: int, now: float) -> None:
         self.observed.lose(place, now)
@@ -167,14 +172,14 @@ class Watch:
                 self._begin_round(step, now, deep=overdue or bool(self._wanted and self._wanted.deep), evidence=overdue)
             else:
                 self._next_look_at, self._verdict_due_at = now + _SOONEST_LOOK_S, math.inf
-        if now >= self._next_sweep_at:
-            self._next_sweep_at = now + self._sweep_every_s
-            self.observed.excuse_if_suspended(now)
+        if now >= self._next_scan_at:
+            self._next_scan_at = now + self._scan_every_s
+            self.observed.reset_timeouts_if_suspended(now)
             if self.observed.slowed_by_standbys:
                 self._stragglers.forget()
             else:
                 heartbeats = [seen.heartbeat for seen in self.observed.seen.values()]
-                step.straggler = self._stragglers.add(heartbeats, self.observed.node_of)
+                step.straggler = self._stragglers.add(heartbeats)
         return step
 
     def _needs_every_rank(self) -> bool:
@@ -204,7 +209,7 @@ class Watch:
 
     def _conclude(self, step: Step, now: float, done: Round) -> None:
         self._round, self._last_round = None, done
-        self.observed.excuse_if_suspended(now)
+        self.observed.reset_timeouts_if_suspended(now)
         diagnosis = self._diagnose(now)
         self._sampler.learn(diagnosis, now)
         countdowns = diagnosis.countdowns
@@ -214,24 +219,25 @@ class Watch:
         self._next_look_at = done.started_at + max(min(LOOK_EVERY_S, soonest_s + _MARGIN_S), _SOONEST_LOOK_S)
         if diagnosis.verdict is None:
             for countdown in countdowns:
-                if countdown.waited_s >= LOG_WAITS_AFTER_S and countdown.key not in self._logged:
-                    self._logged.add(countdown.key)
-                    step.notices.append(countdown_text(countdown))
-            if trouble := self._ras.new_trouble(diagnosis.snapshot):
+                key = countdown.key, countdown.time_left.is_running  # After a hold, the log owes the time left.
+                if countdown.waited_s >= LOG_WAITS_AFTER_S and key not in self._logged:
+                    self._logged.add(key)
+                    step.notices.append(countdown)
+            if trouble := self._ras.new_trouble():
                 step.notices.append(trouble)
             if self._ras.is_due(diagnosis, now):
                 self._ask_ras(step, diagnosis, now)
         elif done.request.evidence:
-            self._settle(step, diagnosis, now)
+            self._give_verdict(step, diagnosis, now)
         else:
             self._begin_round(step, now, deep=True, evidence=True)
 
-    def _settle(self, step: Step, diagnosis: Diagnosis, now: float) -> None:
+    def _give_verdict(self, step: Step, diagnosis: Diagnosis, now: float) -> None:
         assert diagnosis.verdict is not None
-        if not self._verdict_awaits_ras and ras.bears_on(diagnosis) and self._ask_ras(step, diagnosis, now):
+        if not self._verdict_awaits_ras and ras.is_needed(diagnosis) and self._ask_ras(step, diagnosis, now):
             self._verdict_awaits_ras = True
         else:
-            step.verdict = ras.with_its_word(diagnosis) if self._verdict_awaits_ras else diagnosis.verdict
+            step.verdict = ras.checked_verdict(diagnosis) if self._verdict_awaits_ras else diagnosis.verdict
 
     def _ask_ras(self, step: Step, diagnosis: Diagnosis, now: float) -> bool:
         rank = self._ras.ask(diagnosis, now)
@@ -251,22 +257,16 @@ class Watch:
         if self._round:
             if self._round.unanswered and now < self._round.deadline:
                 return
-            self._round, self._last_round, self._news = None, self._round, True
+            self._round, self._last_round, self._heard_more = None, self._round, True
         out_of_time = now >= self._last_words_due(self._failed_at)
-        if (self._news and now >= self._next_look_at) or out_of_time:
+        if (self._heard_more and now >= self._next_look_at) or out_of_time:
             # In a large job last words pour in, and each diagnosis takes every rank.
-            self._news, self._next_look_at = False, now + len(self.observed.seen) / 50_000
+            self._heard_more, self._next_look_at = False, now + len(self.observed.seen) / 50_000
             diagnosis = self._diagnose(now)
             if diagnosis.verdict and (diagnosis.verdict.proved or out_of_time):
-                self._settle(step, diagnosis, now)
+                self._give_verdict(step, diagnosis, now)
 
     def _last_words_due(self, failed_at: float) -> float:
         if self._last_round and self._last_round.unanswered:
             return failed_at + _KEEPALIVE_S
         return max([failed_at + LAST_WORDS_S, *(at + _RECONNECT_S for at in self.observed.lost_at.values())])
-
-
-def countdown_text(countdown: Countdown) -> str:
-    if math.isinf(countdown.left_s):
-        return f"{countdown.text} (no timeout is running)"
-    return f"{countdown.text} (acting in {seconds_text(max(countdown.left_s, 0))})"

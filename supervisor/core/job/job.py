@@ -23,8 +23,9 @@ from nccl_supervisor.proto.text import plain, seconds_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
+from nccl_supervisor.supervisor.core.diagnosis.reasons import NodeGaveUp
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
-from nccl_supervisor.supervisor.core.diagnosis.watch import Watch, countdown_text
+from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.events import Action, Event, Heard, LookWanted, Lost, Ordered, RefusedError
 from nccl_supervisor.supervisor.core.job import reporting
 from nccl_supervisor.supervisor.core.job.actions import Courier
@@ -33,6 +34,7 @@ from nccl_supervisor.supervisor.core.job.policy import Policy
 from nccl_supervisor.supervisor.core.job.roster import Node, Roster
 from nccl_supervisor.supervisor.core.layout import Layout
 from nccl_supervisor.supervisor.core.rules import mismatch
+from nccl_supervisor.supervisor.core.wording.verdicts import countdown_text, notice_text
 
 REPORT_VERSION = 1
 ENDED = (Report.SUCCEEDED, Report.FAILED, Report.STOPPED)
@@ -113,6 +115,7 @@ class Job(abc.ABC):
         diagnosis = watch.diagnosis(now) if (watch := self._live_watch()) else None
         modes = {seen.heartbeat.error_handling for seen in ranks.seen.values()} if ranks else set()
         countdowns = diagnosis.countdowns if diagnosis else []
+        waits = [countdown_text(each, diagnosis.snapshot) for each in countdowns[:8]] if diagnosis else []
         report = Report(
             version=REPORT_VERSION,
             job=self.spec.name,
@@ -124,7 +127,7 @@ class Job(abc.ABC):
             spares=[] if self.state == Report.WAITING else [node.name for node in self.roster.spares],
             exit_status=self._plan.exit_status if self.state in ENDED else None,
             error_handling=", ".join(sorted(modes - {""})),
-            waits=[self._waiting_text()] if self.state == Report.WAITING else map(countdown_text, countdowns[:8]),
+            waits=[self._waiting_text()] if self.state == Report.WAITING else waits,
             longest_wait_s=max((countdown.waited_s for countdown in countdowns), default=0.0),
             held_s=max(self._held_until - now, 0.0),
             ending=self._plan.text if self.state in ENDED else "",
@@ -198,10 +201,7 @@ class Job(abc.ABC):
         elif kind == "ready":
             node.ready = message.ready
             if (watch := self._live_watch()) and message.ready.gave_up:
-                summary = (
-                    f"{plain(node.name)} ended its workers while no supervisor answered: {plain(message.ready.gave_up)}"
-                )
-                self._act(Verdict(Incident.UNKNOWN, [], summary), watch, now)
+                self._act(Verdict(Incident.UNKNOWN, [], NodeGaveUp(node.name, message.ready.gave_up)), watch, now)
 
     def _welcome(self, hello: pb.Hello, attempt: int, now: float) -> None:
         node = self.roster.admit(hello, now)
@@ -316,8 +316,8 @@ class Job(abc.ABC):
             self._post.send(looked_at, pb.SupervisorMessage(look=step.round.request))
         if step.ask_ras is not None:
             self._post.send([self.roster.members[step.ask_ras]], pb.SupervisorMessage(ask_ras=pb.AskRas()))
-        for text in step.notices:
-            self._post.say(text)
+        for notice in step.notices:
+            self._post.say(notice_text(notice, watch.snapshot(now)))
         if step.straggler:
             self._record(step.straggler, Incident.NONE, watch, now)
         if step.verdict:

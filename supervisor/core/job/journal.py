@@ -13,6 +13,7 @@ from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job import reporting
 from nccl_supervisor.supervisor.core.job.roster import STRIKES_TO_SWAP, Node
 from nccl_supervisor.supervisor.core.job.timeline import Timeline
+from nccl_supervisor.supervisor.core.wording.verdicts import describe
 
 _NEWS_EVERY_S = 2.0
 _NOTED = {
@@ -65,14 +66,15 @@ class Journal:
         snapshot = watch.snapshot(now)
         unheard = [view for view in snapshot.alive if view.look is None and view.seen.heartbeat.seems_waiting]
         more = sum(not (view.lost or view.seen.silent) for view in unheard)
+        words = describe(verdict, snapshot)
         incident = Incident(
             attempt=attempt,
             kind=verdict.kind,
             ranks=verdict.ranks,
             action=action,
-            summary=verdict.summary,
-            details=[*verdict.details, *([f"{more} more wait too, and were not asked where"] if more else [])],
-            hint=verdict.hint,
+            summary=words.summary,
+            details=[*words.details, *([f"{more} more wait too, and were not asked where"] if more else [])],
+            hint=words.hint,
             evidence=reporting.evidence(snapshot, verdict.ranks),
             outcome=self._plan_text(verdict, action, restarts),
             at=now + self.timeline.unix_offset,

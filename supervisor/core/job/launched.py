@@ -7,6 +7,7 @@ import signal
 from nccl_supervisor.proto.text import count_text, plain, seconds_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
+from nccl_supervisor.supervisor.core.diagnosis.reasons import AllNodesLost
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job import policy
@@ -103,8 +104,7 @@ class LaunchedJob(Job):
         """Every member is lost, so no rank can tell us that it waits. Without spares there is nothing to decide."""
         lost_s, spares = now - max(*watch.observed.lost_at.values(), self._held_until), self.roster.spares
         if len(spares) >= self.spec.min_nodes and lost_s >= self.spec.node_timeout_s:
-            summary = f"lost every node of the attempt {seconds_text(lost_s)} ago"
-            self._act(Verdict(Incident.NODE, sorted(watch.observed.seen), summary), watch, now)
+            self._act(Verdict(Incident.NODE, sorted(watch.observed.seen), AllNodesLost(lost_s)), watch, now)
         elif spares and lost_s >= max(self.spec.join_timeout_s, self.spec.node_timeout_s):
             self._post.say("every node of the job is lost, and there are too few spares to go on", spares)
             for node in spares:

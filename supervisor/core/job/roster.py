@@ -6,10 +6,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nccl_supervisor.proto.text import plain, signal_text
+from nccl_supervisor.proto.text import plain
 from nccl_supervisor.proto.transport import MAX_NODES
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.core.diagnosis.reasons import NodeLeft
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.events import RefusedError
 from nccl_supervisor.supervisor.core.layout import Layout
@@ -80,8 +81,7 @@ class Roster:
         firsts = sorted(node.start.first_rank for node in nodes if node.start)
         ranks = [rank for first in firsts for rank in range(first, first + self.workers)]
         leaving = nodes[0].leaving or pb.Leaving()
-        why = f"was sent {signal_text(leaving.signal)}" if leaving.signal else f"cannot go on: {plain(leaving.reason)}"
-        return Verdict(Incident.NODE, ranks, f"{plain(nodes[0].name)} {why}")
+        return Verdict(Incident.NODE, ranks, NodeLeft(nodes[0].name, leaving.signal, leaving.reason))
 
     def expect(self, start: pb.Start, now: float) -> None:
         """Make room for the members of an attempt that an earlier supervisor started."""

@@ -1,1 +1,1 @@
-"""One module for each kind of verdict. A rule reads a snapshot and its waits, and changes nothing."""
+"""One module for each kind of verdict. A rule reads a snapshot and its waits, and returns values."""

@@ -8,10 +8,9 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nccl_supervisor.proto.text import plain, ranks_text, tensors_text
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, Group, Look
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core.diagnosis import phrases
+from nccl_supervisor.supervisor.core.diagnosis.reasons import Mismatch, Side
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot, is_p2p, members
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.waits import Waits
@@ -22,22 +21,6 @@ _SAME_SIZE_EVERYWHERE = {"all_reduce", "broadcast", "reduce", "all_gather", "red
 _DTYPE_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
 _LOOK_BACK = 32
 _COLLECTIVE_CODE = re.compile(r"/torch/(distributed|autograd|nn/parallel)/")
-
-_OP_HINT = (
-    "Every rank must issue the same collectives in one order. "
-    "Look for uneven data, a skipped step, or a collective under `if rank == 0`."
-)
-_DDP_HINT = "A forward pass through the DDP wrapper is a collective. To evaluate on one rank, call `model.module`."
-_SIZE_HINT = "The tensors must agree in size and dtype. Look for a branch or a module that only some ranks run."
-_RAISED_HINT = "Fix the exception. A collective in `finally` or `except` runs on the failing rank alone."
-
-
-@dataclass
-class _Side:
-    """Ranks that agree with each other."""
-
-    entry: Collective | None  # None for ranks that Gloo aborted, which leave no record.
-    ranks: list[int]
 
 
 @dataclass(frozen=True)
@@ -82,14 +65,14 @@ def _compare(snapshot: Snapshot, views: list[RankView], place: _Place, seq: int)
     entries = {view.rank: entry for view in views if (entry := _entry(view, group, seq))}
     sides = _sides(entries)
     if sides and group.backend == "gloo" and (seq == place.seq or len(sides) > 1):
-        _add_overrun(sides, [view.rank for view in views if _was_overrun(view)])
+        _add_aborted(sides, [view.rank for view in views if _was_aborted_by_gloo(view)])
     # Survivors of a crash go their own ways, and their collectives then differ.
     left_out = (view for view in views if view.rank not in entries)
-    if len(sides) < 2 or any(crash.has_crashed(view) and crash.is_beyond_doubt(view) for view in left_out):
+    if len(sides) < 2 or any(crash.has_crashed(view) and crash.is_certain(view) for view in left_out):
         return None
     sides.sort(key=lambda side: (-len(side.ranks), side.ranks))
     absent = sum(view.rank not in entries and not view.exited for view in views)
-    return _verdict(snapshot, f"#{seq} of {phrases.group_name(group, place.members)}", sides, absent)
+    return _verdict(snapshot, place, seq, sides, absent)
 
 
 def _places_of_waits(snapshot: Snapshot, waits: Waits) -> Iterator[_Place]:
@@ -124,7 +107,7 @@ def _entry(view: RankView, group: Group, seq: int) -> Collective | None:
         return None
     if entry is None or entry.state == Collective.CONNECTING or entry.op == "coalesced":
         return None
-    return None if _is_cleaning_up(view) and entry == phrases.last_collective(view) else entry
+    return None if _is_cleaning_up(view) and entry == view.last_collective else entry
 
 
 def _is_cleaning_up(view: RankView) -> bool:
@@ -134,19 +117,19 @@ def _is_cleaning_up(view: RankView) -> bool:
     return view.handling is not None and view.handling.origin != Error.OWN and bool(view.unfinished)
 
 
-def _sides(entries: dict[int, Collective]) -> list[_Side]:
+def _sides(entries: dict[int, Collective]) -> list[Side]:
     ops = {entry.op for entry in entries.values()}
     by_size = len(ops) == 1 and ops <= _SAME_SIZE_EVERYWHERE
-    sides: dict[object, _Side] = {}
+    agreeing: dict[object, list[int]] = {}
     for rank, entry in entries.items():
         elements = sum(math.prod(tensor.sizes) for tensor in entry.inputs)
         dtypes = frozenset(tensor.dtype for tensor in entry.inputs)
         key = (elements, dtypes) if by_size else entry.op.removesuffix("_coalesced")
-        sides.setdefault(key, _Side(entry, [])).ranks.append(rank)
-    return list(sides.values())
+        agreeing.setdefault(key, []).append(rank)
+    return [Side(entries[ranks[0]], ranks) for ranks in agreeing.values()]
 
 
-def _was_overrun(view: RankView) -> bool:
+def _was_aborted_by_gloo(view: RankView) -> bool:
     """Gloo's own thread aborts a process that is sent more than its tensor holds."""
     seen = view.seen
     if seen.exit.status != -signal.SIGABRT or not seen.died_in_native_thread or seen.heartbeat.error_handling:
@@ -155,12 +138,12 @@ def _was_overrun(view: RankView) -> bool:
     return any(_COLLECTIVE_CODE.search(frame.file) or ".wait(" in frame.source for frame in innermost)
 
 
-def _add_overrun(sides: list[_Side], ranks: list[int]) -> None:
+def _add_aborted(sides: list[Side], ranks: list[int]) -> None:
     if ranks and len(sides) == 1:
-        sides.append(_Side(None, ranks))
+        sides.append(Side(None, ranks))
     elif ranks:
         smallest = min(sides, key=lambda side: _bytes(side.entry))
-        smallest.ranks = sorted(smallest.ranks + ranks)
+        sides[sides.index(smallest)] = Side(smallest.entry, sorted([*smallest.ranks, *ranks]))
 
 
 def _bytes(entry: Collective | None) -> int:
@@ -168,35 +151,15 @@ def _bytes(entry: Collective | None) -> int:
     return sum(math.prod(tensor.sizes) * _DTYPE_BYTES.get(tensor.dtype, 1) for tensor in tensors)
 
 
-def _verdict(snapshot: Snapshot, place: str, sides: list[_Side], absent: int) -> Verdict:
+def _verdict(snapshot: Snapshot, place: _Place, seq: int, sides: list[Side], absent: int) -> Verdict:
     usual, odd = sides[:2]
     ranks = sorted(rank for side in (sides if len(usual.ranks) == len(odd.ranks) else sides[1:]) for rank in side.ranks)
-    ops = {plain(side.entry.op) for side in sides if side.entry}
-
-    def called(side: _Side) -> str:
-        if side.entry is None:
-            return f"{min(ops)} on a smaller tensor"
-        return f"{min(ops)} on {tensors_text(side.entry)}" if len(ops) == 1 else plain(side.entry.op)
-
-    summary = f"{phrases.who(snapshot, odd.ranks)} called {called(odd)} as {place}"
-    summary += f", where {ranks_text(usual.ranks)} called {called(usual)}"
-    details = [_side_line(snapshot, side, called(side)) for side in [*sides[1 : phrases.MAX_SIDES], usual]]
-    if overrun := [rank for side in sides for rank in side.ranks if _was_overrun(snapshot.ranks[rank])]:
-        details.append(f"{ranks_text(overrun)} died of SIGABRT there, as Gloo does when it is sent too much")
-    raised = phrases.handling_lines(snapshot, ranks)
-    ddp_buffers = "broadcast" in ops and _in_ddp_forward(snapshot.ranks[odd.ranks[0]], odd.entry)
-    hint = _RAISED_HINT if raised else _DDP_HINT if ddp_buffers else _SIZE_HINT if len(ops) == 1 else _OP_HINT
+    aborted = [rank for side in sides for rank in side.ranks if _was_aborted_by_gloo(snapshot.ranks[rank])]
+    in_ddp_forward = _in_ddp_forward(snapshot.ranks[odd.ranks[0]], odd.entry)
+    reason = Mismatch(place.group, place.members, seq, sides, aborted, in_ddp_forward)
     # Members that have yet to arrive could still turn the minority into the majority.
     decided = absent == 0 or len(usual.ranks) - len(odd.ranks) > absent
-    return Verdict(Incident.MISMATCH, ranks, summary, [*details, *raised], hint, proved=decided)
-
-
-def _side_line(snapshot: Snapshot, side: _Side, called: str) -> str:
-    some, site = phrases.by_site(snapshot, side.ranks, side.entry)[0]
-    view = snapshot.ranks[some[0]]
-    called_there = view.call or view.exited or (side.entry and side.entry.site.file)
-    link = "" if called_there or not site else f" and {phrases.verb(some, 'stands', 'stand')}"
-    return f"{ranks_text(some)} called {called}{link}{site}"
+    return Verdict(Incident.MISMATCH, ranks, reason, proved=decided)
 
 
 def _in_ddp_forward(view: RankView, entry: Collective | None) -> bool:

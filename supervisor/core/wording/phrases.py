@@ -1,17 +1,33 @@
-"""The parts that the rules build their sentences from. All text from a worker passes through `plain`."""
+"""The parts that the words for a verdict are built from. All text from a worker passes through `plain`."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from nccl_supervisor.proto.text import collective_text, plain, ranges_text, ranks_text, seconds_text, site_text
-from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Error, Group
+from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Error, Group, Look
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import DEFAULT_GROUP, RankView, Snapshot, group_key, is_p2p
 from nccl_supervisor.supervisor.core.diagnosis.waits import Wait
 
 MAX_SIDES = 4
 _MAX_MESSAGE = 240
+_DOING = {
+    Look.LOADING_DATA: "waiting for data",
+    Look.SAVING: "saving",
+    Look.NETWORK_CALL: "in a network call",
+    Look.DEBUGGING: "in a debugger",
+}
+
+
+@dataclass(frozen=True)
+class Description:
+    """A verdict in words: what happened, the lines that show it, and what the user can do."""
+
+    summary: str
+    details: Sequence[str] = ()
+    hint: str = ""
 
 
 def verb(ranks: Iterable[int], singular: str, plural: str) -> str:
@@ -39,6 +55,10 @@ def group_name(group: Group | None, members: Iterable[int]) -> str:
 def what(wait: Wait) -> str:
     """Such as "all_reduce #93 of the default group"."""
     entry, call = wait.collective, wait.call
+    if wait.ras:
+        lag = wait.ras.lag
+        named = f"NCCL's {plain(lag.op)} #{lag.count}" if lag.op else "a collective of NCCL's"
+        return f"{'another collective' if wait.ras.behind else named} among ranks {ranges_text(wait.members)}"
     if entry and is_p2p(entry):
         peers = ranks_text([*entry.sends_to, *entry.receives_from])
         return {"send": f"a send to {peers}", "recv": f"a receive from {peers}"}.get(
@@ -110,5 +130,26 @@ def handling_lines(snapshot: Snapshot, ranks: Iterable[int]) -> list[str]:
     return lines[:MAX_SIDES]
 
 
-def last_collective(view: RankView) -> Collective | None:
-    return view.look.collectives[-1] if view.look and view.look.collectives else None
+def state_lines(snapshot: Snapshot, ranks: Iterable[int]) -> list[str]:
+    """Such as "rank 1 is idle at data.py:41 in fetch: self.ready.wait()"."""
+    return [
+        f"{ranks_text(some)} {verb(some, 'is', 'are')} {_state(snapshot, snapshot.ranks[some[0]])}{site}"
+        for some, site in by_site(snapshot, ranks)[:MAX_SIDES]
+    ]
+
+
+def _state(snapshot: Snapshot, view: RankView) -> str:
+    if view.seen.stopped:
+        return "stopped"
+    if view.seen.traced or view.seen.paused:
+        return "in a debugger" if view.seen.traced else "inside expect_pause"
+    if view.look and view.look.doing in _DOING:
+        return _DOING[view.look.doing]
+    if view.has_gpu_work:
+        return "waiting for its GPU"
+    # After a peer's timeout every rank dumps its recorder, which is no work of the script's.
+    measured = view.seen.HasField("activity") and not snapshot.failed
+    state = "idle" if view.idle_s else "working" if measured else "alive"
+    if view.script_ended:
+        return f"{state} in interpreter shutdown"
+    return f"{state} with the GIL held" if view.seen.silent else state

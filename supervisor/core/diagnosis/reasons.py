@@ -1,0 +1,211 @@
+"""The facts behind each verdict and countdown. A number here is a rank of the snapshot that they were found in."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nccl_supervisor.proto.v1.observation_pb2 import Collective, Group
+from nccl_supervisor.supervisor.core.diagnosis.waits import Wait
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """A rank died or raised, and no other rank's fault explains it."""
+
+    first: int
+    victims: Sequence[int]  # They then failed in a collective.
+    also: int | None  # A rank that crashed in another way.
+
+
+@dataclass(frozen=True)
+class LeftEarly:
+    """Ranks left, or destroyed their group, while others wait for them."""
+
+    wait: Wait
+
+
+@dataclass(frozen=True)
+class LeftAndPeersFailed:
+    """Ranks left, and others then lost a connection in a call that names no peer."""
+
+    victims: Sequence[int]
+
+
+@dataclass(frozen=True)
+class RaisedAndLeft:
+    """A rank gave up its group while it handled an exception."""
+
+    wait: Wait
+    left: Sequence[int]  # That rank, then the others that have left.
+
+
+@dataclass(frozen=True)
+class Side:
+    """Ranks that issued the same collective."""
+
+    entry: Collective | None  # None for ranks that Gloo aborted, which leave no record.
+    ranks: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Members of a group issued different collectives under one sequence number."""
+
+    group: Group
+    members: frozenset[int]
+    seq: int
+    sides: Sequence[Side]  # The largest first.
+    aborted_by_gloo: Sequence[int]  # They were sent more than their tensors hold.
+    in_ddp_forward: bool  # The second side issued its collective from a forward pass through DDP.
+
+
+@dataclass(frozen=True)
+class Deadlock:
+    """Ranks wait for each other in a cycle."""
+
+    sides: Sequence[tuple[Wait, Sequence[int]]]  # Each wait with its ranks of the cycle, the largest first.
+    tie: bool  # No side is the largest.
+
+
+@dataclass(frozen=True)
+class Hang:
+    """Ranks did not come to a wait in time."""
+
+    wait: Wait
+    first: int  # The lowest of those that this wait is for.
+    other_waits: Sequence[Wait]  # Of ranks that are not at fault.
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """Ranks have not come to a wait yet."""
+
+    wait: Wait
+    first: int  # The one whose time runs out first.
+
+
+class TeardownStage(enum.Enum):
+    """Where ranks are stuck after training."""
+
+    BEFORE_DESTROY = enum.auto()  # Others wait for them in destroy_process_group.
+    IN_DESTROY = enum.auto()
+    IN_SHUTDOWN = enum.auto()
+
+
+@dataclass(frozen=True)
+class StuckInTeardown:
+    """Training is over, and ranks do not get through the teardown."""
+
+    stage: TeardownStage
+    waited_s: float
+    destroying: Sequence[int]  # The ranks in destroy_process_group.
+
+
+@dataclass(frozen=True)
+class SilentAfterTraining:
+    """Ranks hold the GIL and do nothing, and the others are done."""
+
+    idle_s: float
+
+
+@dataclass(frozen=True)
+class CollectiveStuck:
+    """Every member has started a collective, and it does not end."""
+
+    wait: Wait
+    waited_s: float
+    link_may_retry: bool  # InfiniBand's retries have not run out.
+
+
+@dataclass(frozen=True)
+class CollectiveFailed:
+    """Ranks failed in a collective, and no rank crashed, left or stayed away."""
+
+    first: int
+    victims: Sequence[int]
+    wait: Wait | None  # That of the first, if known.
+
+
+@dataclass(frozen=True)
+class NodeLost:
+    """A node cannot be reached, and the job needs it."""
+
+    wait: Wait | None  # None if the other ranks have finished.
+
+
+@dataclass(frozen=True)
+class NodeLostAndPeersFailed:
+    """A node cannot be reached, and ranks on other nodes have failed in a collective."""
+
+    victims: Sequence[int]
+
+
+@dataclass(frozen=True)
+class NodeGaveUp:
+    """A node ended its workers by itself while no supervisor answered."""
+
+    node: str
+    why: str  # As its agent reported it.
+
+
+@dataclass(frozen=True)
+class NodeLeft:
+    """A node says that it takes no further part."""
+
+    node: str
+    signal: int  # The one that it was sent, or 0.
+    why: str  # As its agent reported it, if it was sent no signal.
+
+
+@dataclass(frozen=True)
+class AllNodesLost:
+    """No node of the attempt can be reached."""
+
+    lost_s: float
+
+
+@dataclass(frozen=True)
+class Stall:
+    """Every rank is idle, and none waits for another."""
+
+    idle_s: float
+
+
+@dataclass(frozen=True)
+class Straggler:
+    """The time that one rank and the others spent in collectives, of the last `span_s` seconds."""
+
+    span_s: float
+    own_s: float
+    others_s: float  # The median.
+
+
+@dataclass(frozen=True)
+class Unexplained:
+    """A rank has failed, and no rule fits."""
+
+
+Reason = (
+    Crashed
+    | LeftEarly
+    | LeftAndPeersFailed
+    | RaisedAndLeft
+    | Mismatch
+    | Deadlock
+    | Hang
+    | StuckInTeardown
+    | SilentAfterTraining
+    | CollectiveStuck
+    | CollectiveFailed
+    | NodeLost
+    | NodeLostAndPeersFailed
+    | NodeGaveUp
+    | NodeLeft
+    | AllNodesLost
+    | Stall
+    | Straggler
+    | Unexplained
+)
+CountdownReason = Awaited | Deadlock | StuckInTeardown | SilentAfterTraining | CollectiveStuck | NodeLost | Stall

@@ -1,0 +1,1 @@
+"""Puts the values of the core into words. Nothing here decides anything."""
