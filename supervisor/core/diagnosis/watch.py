@@ -7,6 +7,7 @@ Looks cost the workers something, so a healthy attempt gets none. Otherwise they
 - After a death or an exception, a round for evidence at once. Last words that are still to come may change the
   cause, so an unproved verdict waits for them a little.
 - A verdict that NCCL's RAS service matters to waits for its answer, and is then found again.
+- Now and then a light round is made a deep one, to learn the line of a silent rank: see `stack_dumps`.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRan
 from nccl_supervisor.supervisor.core.diagnosis.ras import RasQuestions
 from nccl_supervisor.supervisor.core.diagnosis.sampling import Sampler
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import Snapshot
+from nccl_supervisor.supervisor.core.diagnosis.stack_dumps import StackDumps
 from nccl_supervisor.supervisor.core.diagnosis.straggler import StragglerWatch
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Notice, Verdict
 from nccl_supervisor.supervisor.core.job.timeline import Onset
@@ -84,6 +86,7 @@ class Watch:
         self._verdict_due_at = math.inf  # A round from then on goes straight for evidence.
         self._logged: set[Hashable] = set()
         self._stragglers = StragglerWatch()
+        self._dumps = StackDumps()
         self._ras = RasQuestions()
         self._verdict_awaits_ras = False
         self._next_scan_at = 0.0
@@ -202,6 +205,11 @@ class Watch:
         if self._needs_every_rank():
             places = set(range(ranks.layout.nodes))
         places -= ranks.lost_at.keys()
+        looked_at = (
+            ranks.seen[rank] for place in places for rank in ranks.layout.ranks_of(place) if rank in ranks.running
+        )
+        if deep := deep or self._dumps.is_due(looked_at, now):
+            self._dumps.note_deep_look(now)
         locate = evidence and (not ranks.failed or bool(ranks.raised))  # An exception may come of a mismatch.
         request = LookRequest(id=self._next_look_id, deep=deep, evidence=evidence, locate=locate)
         step.round = self._round = Round(request, frozenset(places), now, places)
@@ -212,6 +220,7 @@ class Watch:
         self.observed.reset_timeouts_if_suspended(now)
         diagnosis = self._diagnose(now)
         self._sampler.learn(diagnosis, now)
+        self._dumps.learn(diagnosis, now)
         countdowns = diagnosis.countdowns
         # The round that should find a timeout run out comes when it does, not at the next full second.
         soonest_s = min((countdown.left_s for countdown in countdowns), default=math.inf)
