@@ -10,6 +10,7 @@ from support.world import Enter, Stay, work
 STEP = Enter()
 HANG = {1: [STEP, Stay()], "rest": [STEP, STEP]}
 SILENT = ("silent",)
+UNTIMED = r" \(no timeout is running, except PyTorch's own, which ends the wait in (499|50[01]) s\)$"
 
 # Each has a timeout of 30 s: its story, its settings, and the words for a wait of about 100 s.
 KINDS = {
@@ -131,7 +132,8 @@ def test_a_hold_stops_the_timeout_and_not_the_age_of_the_wait(kind):
 
     [text] = report.waits
     assert int(re.match(KINDS[kind][2], text)[1]) == pytest.approx(100, abs=1.5)
-    assert text.endswith("(no timeout is running)")
+    in_collective = kind in ("hang", "network", "node")
+    assert re.search(UNTIMED if in_collective else r" \(no timeout is running\)$", text)
     assert report.longest_wait_s == pytest.approx(100, abs=1.5)
 
     acted_at, seen = promises(job.run(6), within_s=138)
@@ -141,17 +143,17 @@ def test_a_hold_stops_the_timeout_and_not_the_age_of_the_wait(kind):
 
 
 @pytest.mark.parametrize("stay", [Stay(flags=("paused",)), Stay(flags=("traced",)), Stay(doing="DEBUGGING")])
-def test_so_does_a_pause_or_a_debugger(stay):
+def test_a_pause_or_a_debugger_stops_the_timeout_and_not_the_age(stay):
     report = Cluster({1: [STEP, stay], "rest": [STEP, STEP]}, ranks=2).run(100.5).report
 
-    assert re.fullmatch(r"rank 0 has waited 100 s for rank 1 .* \(no timeout is running\)", report.waits[0])
+    assert re.fullmatch(r"rank 0 has waited 100 s for rank 1 .*" + UNTIMED, report.waits[0])
     assert report.longest_wait_s == pytest.approx(100, abs=1)
 
 
-def test_so_does_a_pause_of_the_ranks_that_wait():
+def test_a_pause_of_the_ranks_that_wait_stops_the_timeout_and_not_the_age():
     report = Cluster({"rest": [Enter(never_ends=True)]}, facts={"paused": True}).run(100.5).report
 
-    assert report.waits[0].endswith("has not ended after 100 s (no timeout is running)")
+    assert re.search("has not ended after 100 s" + UNTIMED, report.waits[0])
 
 
 def test_a_destroy_says_who_waits_for_whom():
@@ -164,6 +166,6 @@ def test_the_log_gives_the_time_once_a_hold_is_over():
     job = Cluster(HANG).run(1).command("HOLD", hold_s=50).run(70)
 
     during, after = (line for line in job.log if "have waited" in line)
-    assert during.endswith("(no timeout is running)")
+    assert "(no timeout is running" in during
     assert re.search(r"have waited 5[12] s .* \(acting in (59|60) s\)", after)
     assert named(job.run_to_incident(within_s=42)) == ("hang", [1])

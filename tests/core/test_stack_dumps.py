@@ -58,7 +58,7 @@ def test_an_idle_rank_that_holds_the_gil_gets_its_line_from_one_dump():
     assert len(node.run(200).dumps) == 1
 
 
-def test_so_it_does_during_a_hold():
+def test_a_hold_does_not_delay_the_dump():
     node = WatchedNode([STEP], [with_the_gil()])
     node.watch.observed.held_until = 100
 

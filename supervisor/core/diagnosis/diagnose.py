@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nccl_supervisor.proto.v1.observation_pb2 import Collective
 from nccl_supervisor.proto.v1.report_pb2 import Incident
@@ -65,17 +64,24 @@ def _with_one_time_left(snapshot: Snapshot, waits: Waits, countdowns: list[Count
     """The first timeout to run out ends the attempt, so every countdown that runs gets that time."""
     if not countdowns or any(view.status for view in snapshot.alive if view.script_ended):
         return []  # A script that has asked to fail is a crash in a moment, whatever a timeout says.
-    first = first_of([*(countdown.time_left for countdown in countdowns), *_torch_timeouts(snapshot, waits)])
-    return [dataclasses.replace(each, time_left=first) if each.time_left.is_running else each for each in countdowns]
+    torch_s = min(_torch_timeouts(snapshot, waits), default=math.inf)
+    by_torch = TimeLeft(math.inf, torch_s, torch_s, Condition.TORCH_TIMES_OUT)
+    first = first_of([*(countdown.time_left for countdown in countdowns), by_torch])
+    return [
+        replace(each, time_left=first if each.time_left.is_running else each.time_left, torch_left_s=torch_s)
+        for each in countdowns
+    ]
 
 
-def _torch_timeouts(snapshot: Snapshot, waits: Waits) -> Iterator[TimeLeft]:
-    """These run on through a hold or a pause, and the user may have set ours above them."""
+def _torch_timeouts(snapshot: Snapshot, waits: Waits) -> Iterator[float]:
+    """The time left of each. These run on through a hold or a pause, and the user may have set ours above them."""
     for wait in waits.all:
-        if wait.collective and wait.collective.state != Collective.CONNECTING and wait.awaited:
+        entry = wait.collective
+        # Gloo times each message, so with every member there the collective's age says nothing.
+        if entry and entry.state != Collective.CONNECTING and (wait.awaited or entry.backend == "nccl"):
             waited_s, _ = snapshot.longest_wait(wait.waiters)
             if (left_s := wait.timeout_s - waited_s) > 0:
-                yield TimeLeft(math.inf, left_s, left_s, Condition.TORCH_TIMES_OUT)
+                yield left_s
 
 
 def _explain_failure(snapshot: Snapshot, waits: Waits, limits: Limits) -> Verdict:

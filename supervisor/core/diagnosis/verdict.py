@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -26,13 +27,14 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Countdown:
-    """A wait that will become a verdict unless something moves."""
+    """A wait that will become a verdict unless something moves: who is awaited, for how long, and the time left."""
 
     key: Hashable  # The same for waits that the log need mention only once.
     ranks: Sequence[int]  # Those that the job is waiting for, in order.
     reason: CountdownReason
     waited_s: float  # The true age of the wait, with any time in which no timeout ran.
     time_left: TimeLeft
+    torch_left_s: float = math.inf  # Until PyTorch's own timeout fails a rank that waits.
 
     @property
     def left_s(self) -> float:

@@ -45,6 +45,10 @@ def describe(verdict: Verdict, snapshot: Snapshot) -> Description:
 
 def countdown_text(countdown: Countdown, snapshot: Snapshot) -> str:
     text, left = _wait_text(countdown, snapshot), countdown.time_left
+    if not left.is_running:
+        torch_s = countdown.torch_left_s
+        exception = f", except PyTorch's own, which ends the wait in {seconds_text(torch_s)}"
+        return f"{text} (no timeout is running{exception if torch_s < math.inf else ''})"
     if left.condition == Condition.TORCH_TIMES_OUT:
         text += "; PyTorch's own timeout comes first"
     return f"{text} ({_time_left_text(left)})"
@@ -116,8 +120,6 @@ def _wait_text(countdown: Countdown, snapshot: Snapshot) -> str:
 
 
 def _time_left_text(left: TimeLeft) -> str:
-    if not left.is_running:
-        return "no timeout is running"
     earliest, latest = (seconds_text(max(seconds, 0)) for seconds in (left.earliest_s, left.latest_s))
     if earliest == latest:
         return f"acting in {earliest}"
