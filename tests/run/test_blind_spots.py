@@ -150,7 +150,10 @@ def test_a_node_incident_names_the_ranks_that_ras_does_not_hear(sandbox):
         "-",
         "nccl",
     ]
-    nodes = [sandbox.start(f"--node-rank={place}", *flags) for place in range(2)]
+    nodes = [sandbox.start("--node-rank=0", *flags)]
+    # Whichever launcher starts first hosts the supervisor, and that one must not be frozen.
+    nodes[0].wait_for(lambda: "hosts the supervisor" in nodes[0].stderr, "the host")
+    nodes.append(sandbox.start("--node-rank=1", *flags))
     wait_until_training(nodes)
     for process in nodes[1].processes():
         process.send_signal(signal.SIGSTOP)
