@@ -32,6 +32,7 @@ from nccl_supervisor.ncclext.shared.messages import (
     WorkerMessage,
     clip,
 )
+from nccl_supervisor.ncclext.shared.timeouts import POLL_S
 
 if TYPE_CHECKING:
     from nccl_supervisor.ncclext.standby.recipe import RecipeRecorder
@@ -140,7 +141,7 @@ class Monitor:
             if closing and not self._fenced:
                 break
         while self.channel.backed_up:
-            self.channel.receive(poll_schedule.POLL_S)
+            self.channel.receive(POLL_S)
 
     def _receive(self, timeout_s: float) -> list[AgentMessage]:
         try:

@@ -1,9 +1,62 @@
-"""The one timeout that an agent must know as well as the supervisor."""
+"""The timeouts of the agent, the supervisor and the CLI that depend on each other, in seconds.
 
-_NCCL_DEFAULT_TIMEOUT_S = 600.0
+In each group, one must be shorter than the next. The worker's are in `ncclext/shared/timeouts.py`, since it cannot
+import this package. `tests/unit/test_timeouts.py` checks them all together, with those in `deploy/`.
+"""
+
+# A look at the ranks. Each waits for the one before it.
+AGENT_LOOK_S = 0.8
+ROUND_OF_LOOKS_S = 1.5
+STATUS_LOOK_S = 2.5
+CLIENT_CALL_S = 10.0
+
+# A question to NCCL's RAS service.
+AGENT_RAS_S = 2.0
+RAS_ANSWER_S = 2.5
+
+# The fence, beyond --shutdown-timeout.
+AGENT_FENCE_S = 2.0
+FENCE_S = 10.0
+
+# The teardown. The agent's three steps must fit into the supervisor's limit.
+ABORT_S = 3.0
+KILL_S = 120.0  # A process that is stuck in a driver takes SIGKILL only when the driver lets go.
+HEALTH_CHECK_S = 10.0
+TEARDOWN_S = 180.0
+
+# A rank's activity is measured between two looks.
+SHORTEST_MEASUREMENT_S = 0.7  # CPU time comes in ticks of 10 ms.
+LOOK_EVERY_S = 1.0
+LONGEST_MEASUREMENT_S = 5.0
+
+# After a failure, the time for the other ranks to say how they failed.
+LAST_WORDS_S = 1.0
+
+# A node that goes quiet.
+PING_EVERY_S = 2.0
+PING_TIMEOUT_S = 2.0
+BROKEN_STREAM_SHOWS_S = 6.0
+DEFAULT_NODE_TIMEOUT_S = 30.0
+
+# A supervisor that comes back.
+RECONNECT_EVERY_S = 0.25
+TAKEOVER_S = 3.0  # How long it waits for the members to report.
+
+# Nodes of one job get their signals, and arrive, within a moment of each other.
+TOGETHER_S = 2.0
+FAREWELL_S = 6.0  # An agent whose launcher has ended waits so long for a verdict and the last report.
+
+DEFAULT_SHUTDOWN_TIMEOUT_S = 30.0
+DEFAULT_HANG_TIMEOUT_S = 60.0
+NCCL_DEFAULT_TIMEOUT_S = 600.0
 
 
 def default_busy_timeout_s(group_timeout_s: float) -> float:
     """Just under PyTorch's own, so that we speak first. 0 stands for a timeout that is unknown."""
-    own_s = group_timeout_s or _NCCL_DEFAULT_TIMEOUT_S
+    own_s = group_timeout_s or NCCL_DEFAULT_TIMEOUT_S
     return own_s - min(10.0, own_s / 10)
+
+
+def idle_agent_patience_s(node_timeout_s: float) -> float:
+    """How long an agent whose workers have ended waits for a supervisor."""
+    return max(4 * node_timeout_s, 20.0)

@@ -6,6 +6,8 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
+from nccl_supervisor.proto import timeouts
+
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_NODES = 4096  # In one job, spares included.
 MAX_WORKERS = 256  # On one node.
@@ -14,9 +16,9 @@ MAX_NAME = 128
 _COMMON = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # Notice a frozen peer in seconds. Without the ping timeout it takes a minute, whatever the other two say.
-    ("grpc.keepalive_time_ms", 2000),
-    ("grpc.keepalive_timeout_ms", 2000),
-    ("grpc.http2.ping_timeout_ms", 2000),
+    ("grpc.keepalive_time_ms", int(timeouts.PING_EVERY_S * 1000)),
+    ("grpc.keepalive_timeout_ms", int(timeouts.PING_TIMEOUT_S * 1000)),
+    ("grpc.http2.ping_timeout_ms", int(timeouts.PING_TIMEOUT_S * 1000)),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
 ]
@@ -25,7 +27,7 @@ CLIENT_OPTIONS = [
     *_COMMON,
     ("grpc.enable_http_proxy", 0),  # http_proxy would be used even for loopback.
     ("grpc.dns_min_time_between_resolutions_ms", 1000),  # A pod's name may appear late, or move.
-    ("grpc.max_reconnect_backoff_ms", 250),  # The default grows to two minutes.
+    ("grpc.max_reconnect_backoff_ms", int(timeouts.RECONNECT_EVERY_S * 1000)),  # The default grows to two minutes.
 ]
 
 SERVER_OPTIONS = [

@@ -6,6 +6,7 @@ import asyncio
 import math
 from pathlib import Path
 
+from nccl_supervisor.agent.core.events import BecameReady
 from nccl_supervisor.agent.external.arrivals import Arrival, Arrivals, offer_of
 from nccl_supervisor.agent.runtime.agent import Agent, Surroundings
 from nccl_supervisor.agent.runtime.attempt import Attempt
@@ -14,13 +15,12 @@ from nccl_supervisor.proto.text import ranks_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Report
 
-# Once the launcher has ended: the time for a verdict and the last report, with and without a supervisor.
-_FAREWELL_S = 6.0
-_LONELY_FAREWELL_S = 1.0
 _SCATTERED_S = 10.0
 
 
 class ExternalAgent(Agent):
+    """Also holds the workers that have attached: those of the attempt, and those that are offered for the next."""
+
     def __init__(self, socket: Path, hello: pb.Hello, surroundings: Surroundings) -> None:
         super().__init__(hello, surroundings)
         self._arrivals = Arrivals(socket, self._make_rank, self._note_arrivals, self._console)
@@ -31,23 +31,11 @@ class ExternalAgent(Agent):
         self._members: list[Arrival] = []
         self._offered: list[Arrival] = []
         self._ready: pb.Ready | None = pb.Ready()  # Between attempts.
-        self._left_at = math.inf
         self._consecutive_at = self._clock.now()
-        self._voice.stand(pb.AgentMessage(ready=self._ready))
-
-    def _leave(self, leaving: pb.Leaving) -> None:
-        """The launcher has ended."""
-        if self._voice.leaving is None:
-            self._left_at = self._clock.now()
-            self._voice.leave(leaving)
+        self._handle(BecameReady(self._ready))
 
     def _tick(self, now: float) -> None:
         self._offer()
-        heard = self._voice.uplink.connected or self._voice.hello.hosts_supervisor
-        # Fenced workers must not be left so. Those that are only being waited for can be.
-        tearing_down = self._busy and self._voice.attempt is not None and self._voice.attempt.fenced
-        if now - self._left_at >= (_FAREWELL_S if heard else _LONELY_FAREWELL_S) and not tearing_down:
-            self._exit_status = 0
 
     def _note_news(self, rank: Rank) -> None:
         super()._note_news(rank)
@@ -61,7 +49,7 @@ class ExternalAgent(Agent):
     def _offer(self) -> None:
         self._offer_due, now = False, self._clock.now()
         if self._ready is not None and self._update_offer(self._ready, now):
-            self._voice.stand(pb.AgentMessage(ready=self._ready))
+            self._handle(BecameReady(self._ready))
 
     def _update_offer(self, ready: pb.Ready, now: float) -> bool:
         """Whether it has changed."""
@@ -93,10 +81,10 @@ class ExternalAgent(Agent):
             member.taken = member.tree.gone
 
     async def _start(self, attempt: Attempt) -> None:
-        self._voice.report(whole=True)
+        self._observe(whole=True)
 
     async def _fence(self, attempt: Attempt) -> None:
-        plan = self._voice.hello.plan
+        plan = self._state.hello.plan
         culprit_is_here = not attempt.ranks.keys().isdisjoint(plan.blamed)
         for member in self._members:
             member.tree.exits_with_0 = plan.state == Report.SUCCEEDED
@@ -121,8 +109,7 @@ class ExternalAgent(Agent):
         await self._tear_down(pb.Teardown(), attempt)
 
     async def _get_ready(self, ready: pb.Ready, survivors: list[int]) -> None:
-        if survivors and self._voice.attempt:
+        if survivors:
             self._console.say(f"could not end {ranks_text(survivors)}, which is left to the launcher")
-            self._voice.attempt.over = True
         self._update_offer(ready, self._clock.now())
         self._ready = ready

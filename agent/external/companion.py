@@ -10,6 +10,7 @@ import subprocess
 import threading
 from collections.abc import Mapping
 
+from nccl_supervisor.agent.core.events import MustLeave
 from nccl_supervisor.agent.external.agent import ExternalAgent
 from nccl_supervisor.agent.launched.environment import companion_environment
 from nccl_supervisor.agent.launched.launch import LaunchError
@@ -21,6 +22,8 @@ _FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 
 
 class Companion(ExternalAgent):
+    """Also holds the command's process, and the signal that stopped it."""
+
     def __init__(
         self, command: list[str], environment: Mapping[str, str], hello: pb.Hello, surroundings: Surroundings
     ) -> None:
@@ -61,7 +64,7 @@ class Companion(ExternalAgent):
         self._stopped_by = number
         for member in self._members or self._offered:
             member.tree.signalled = True
-        self._voice.report()
+        self._observe()
         self.pass_on(number)
 
     def pass_on(self, number: int) -> None:
@@ -69,21 +72,11 @@ class Companion(ExternalAgent):
             with contextlib.suppress(OSError):
                 (os.killpg if number in _FROM_TERMINAL else os.kill)(self._process.pid, number)
 
-    def _obey(self, message: pb.SupervisorMessage) -> None:
-        if message.stop.signal:  # An operator's.
-            self.stop(message.stop.signal)
-        else:
-            super()._obey(message)
-
-    def _end(self, exit_status: int) -> None:
-        if self._voice.leaving:  # The command may outlive the supervisor's record of its job.
-            super()._end(exit_status)
-
     def _command_ended(self, status: int, ended: asyncio.Event) -> None:
         if self._process and self._stopped_by == signal.SIGTERM == -status:
             with contextlib.suppress(OSError):  # A shell script dies of it, and would leave its launcher training.
                 os.killpg(self._process.pid, signal.SIGTERM)
-        self._leave(pb.Leaving(signal=self._stopped_by, exit_status=_shell_status(status)))
+        self._handle(MustLeave(pb.Leaving(signal=self._stopped_by, exit_status=_shell_status(status))))
         ended.set()
 
     def _printed_here(self, rank: int) -> bool:

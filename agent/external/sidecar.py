@@ -12,13 +12,15 @@ import fcntl
 import json
 import math
 import os
+import time
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from nccl_supervisor.agent.core.events import Event, MustLeave, Received, Resumed
 from nccl_supervisor.agent.external.agent import ExternalAgent
 from nccl_supervisor.agent.launched.launch import LaunchError
-from nccl_supervisor.agent.runtime.agent import Stage, Surroundings
+from nccl_supervisor.agent.runtime.agent import Surroundings
 from nccl_supervisor.agent.runtime.attempt import Attempt
 from nccl_supervisor.ncclext.shared import presence
 from nccl_supervisor.proto.transport import new_id
@@ -31,6 +33,8 @@ _GONE_BEFORE_WORKERS_S = 30.0
 
 
 class Sidecar(ExternalAgent):
+    """Also holds the socket's lock, and when the trainer was last seen. It serves one job after another."""
+
     def __init__(self, socket: Path, hello: pb.Hello, surroundings: Surroundings, *, exit_with_trainer: bool) -> None:
         self._first_hello = pb.Hello.FromString(hello.SerializeToString())
         super().__init__(socket, hello, surroundings)
@@ -53,7 +57,7 @@ class Sidecar(ExternalAgent):
             if self._handed_over:
                 break
             self._forget()
-            if self._voice.leaving:  # Otherwise the supervisor had ended the job, and the trainer is a new one.
+            if self._state.leaving:  # Otherwise the supervisor had ended the job, and the trainer is a new one.
                 if self._exit_with_trainer:
                     break
                 await self._clock.until(lambda: bool(self._stopped_by) or self._trainer_is_present(), math.inf)
@@ -67,15 +71,15 @@ class Sidecar(ExternalAgent):
     @property
     def _handed_over(self) -> bool:
         """We were stopped in the middle of a job, which the next sidecar takes from the state file."""
-        return bool(self._stopped_by) and not self._voice.leaving
+        return bool(self._stopped_by) and not self._state.leaving
 
     def stop(self, number: int) -> None:
         self._stopped_by = number
-        if self._trainer_is_present() or not self._voice.uplink.connected:
+        if self._trainer_is_present() or not self._uplink.link.connected:
             self._save()
             self._exit_status = 0
         else:
-            self._leave(pb.Leaving())
+            self._handle(MustLeave(pb.Leaving()))
         self._clock.notify()
 
     def pass_on(self, number: int) -> None:
@@ -84,20 +88,21 @@ class Sidecar(ExternalAgent):
     def _tick(self, now: float) -> None:
         if self._trainer_is_present() or not os.path.exists(presence.path(str(self._socket))):
             self._present_at = now
-        elif now - self._present_at >= (_GONE_S if self._voice.attempt else _GONE_BEFORE_WORKERS_S):
-            self._leave(pb.Leaving())
+        elif now - self._present_at >= (_GONE_S if self._attempt else _GONE_BEFORE_WORKERS_S):
+            self._handle(MustLeave(pb.Leaving()))
         if self._unsaved:
             self._save()
         super()._tick(now)
 
-    def _obey(self, message: pb.SupervisorMessage) -> None:
-        super()._obey(message)
-        if message.HasField("start") or message.HasField("plan"):
-            self._save()
-        self._unsaved |= message.HasField("report")
+    def _handle(self, event: Event) -> None:
+        super()._handle(event)
+        if isinstance(event, Received):
+            if event.message.HasField("start") or event.message.HasField("plan"):
+                self._save()
+            self._unsaved |= event.message.WhichOneof("body") in ("report", "state")
 
     def _end(self, exit_status: int) -> None:
-        if not self._voice.leaving:  # The job was ended while we were away.
+        if not self._state.leaving:  # The job was ended while we were away.
             self._free_members()
         super()._end(exit_status)
 
@@ -109,10 +114,11 @@ class Sidecar(ExternalAgent):
 
     def _save(self) -> None:
         self._unsaved = False
-        if (attempt := self._voice.attempt) and not self._voice.leaving:
-            hello = base64.b64encode(self._voice.greeting().SerializeToString()).decode()
+        if (attempt := self._attempt) and not self._state.leaving:
+            hello = base64.b64encode(self._state.greeting(self._clock.now()).SerializeToString()).decode()
             workers = [member.hello for member in self._members]
             state = {"version": _STATE_VERSION, "hello": hello, "attempt": attempt.number, "workers": workers}
+            state["saved_at"] = time.time()
             draft = self._state_file.with_suffix(".draft")
             with contextlib.suppress(OSError):  # The next sidecar would take the workers for a new job's.
                 draft.touch(mode=0o600)
@@ -122,23 +128,18 @@ class Sidecar(ExternalAgent):
     def _resume(self) -> None:
         try:
             state = json.loads(self._state_file.read_text())
-            kept, hello = pb.Hello.FromString(base64.b64decode(state["hello"])), self._voice.hello
-            if state["version"] != _STATE_VERSION or kept.job.name != hello.job.name:
+            kept = pb.Hello.FromString(base64.b64decode(state["hello"]))
+            if state["version"] != _STATE_VERSION or kept.job.name != self._job.name:
                 return
+            if kept.HasField("state"):
+                kept.state.age_s += max(time.time() - state.get("saved_at", math.inf), 0.0)
             attempt = Attempt(int(state["attempt"]), kept.start, self._clock)
             members = [self._arrivals.expect(worker) for worker in state["workers"]]
         except (OSError, ValueError, KeyError, TypeError, DecodeError):
             return
-        kept.hosts_supervisor, kept.wants_report = hello.hosts_supervisor, hello.wants_report
-        hello.job.id = kept.job.id
-        kept.job.CopyFrom(hello.job)
-        hello.CopyFrom(kept)
-        self._voice.keep(kept.report)
-        hello.ClearField("report")
         self._seat(members, attempt)
-        self._voice.attempt, self._stage = attempt, Stage.RUNNING
-        self._voice.stand(None)
-        self._console.say(f"resuming the watch over attempt {attempt.number}")
+        self._attempt = attempt
+        self._handle(Resumed(attempt.number, kept))
 
     def _forget(self) -> None:
         with contextlib.suppress(OSError):

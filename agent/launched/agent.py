@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import signal
 
+from nccl_supervisor.agent.core.events import BecameReady, MustLeave
+from nccl_supervisor.agent.core.state import Stage
 from nccl_supervisor.agent.launched.launch import UNFIT_STATUS, Launch, LaunchError
 from nccl_supervisor.agent.launched.logs import Logs
 from nccl_supervisor.agent.launched.spawner import Spawner
 from nccl_supervisor.agent.launched.store import StoreHost
 from nccl_supervisor.agent.probes.cpu_contention import CpuContention
 from nccl_supervisor.agent.probes.health import GpuHealth, unfitness
-from nccl_supervisor.agent.runtime.agent import Agent, Stage, Surroundings
-from nccl_supervisor.agent.runtime.attempt import KILL_S, Attempt
+from nccl_supervisor.agent.runtime.agent import Agent, Surroundings
+from nccl_supervisor.agent.runtime.attempt import Attempt
 from nccl_supervisor.proto.text import plain, ranks_text
+from nccl_supervisor.proto.timeouts import KILL_S
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Report
 
@@ -22,6 +24,8 @@ _TEND_EVERY_S = 0.9
 
 
 class LaunchedAgent(Agent):
+    """Also holds the spawner, the store and the health check."""
+
     def __init__(self, launch: Launch, logs: Logs, hello: pb.Hello, surroundings: Surroundings) -> None:
         super().__init__(hello, surroundings)
         self._workers = launch.workers
@@ -35,22 +39,20 @@ class LaunchedAgent(Agent):
     async def is_fit(self) -> bool:
         if reason := plain(unfitness(await self._health.check())):
             self._console.say(f"this node is unfit to train: {reason}. `supervisor doctor` shows more.")
-            self._voice.leave(pb.Leaving(reason=reason, unfit=True))
+            self._handle(MustLeave(pb.Leaving(reason=reason, unfit=True)))
         self._checked_at = self._clock.now()
         return not reason
 
     async def run(self) -> int:
-        self._voice.stand(pb.AgentMessage(ready=pb.Ready(store=self._store.address)))
+        self._handle(BecameReady(pb.Ready(store=self._store.address)))
         status = await self._serve_job(self._close)
-        leaving = self._voice.leaving or pb.Leaving()
+        leaving = self._state.leaving or pb.Leaving()
         return 128 + leaving.signal if leaving.signal else UNFIT_STATUS if leaving.unfit else status
 
     def stop(self, number: int) -> None:
         """A second Ctrl-C cuts short the time to save."""
-        if self._voice.leaving is None:
-            self._voice.leave(pb.Leaving(signal=number))
-            if self._stage == Stage.RUNNING:  # A teardown under way ends the workers anyway.
-                self._begin(Stage.ENDING, functools.partial(self._stop, number))
+        if self._state.leaving is None:
+            self._handle(MustLeave(pb.Leaving(signal=number)))
         elif number == signal.SIGINT:
             for rank in self._ranks:
                 rank.tree.kill()
@@ -61,16 +63,12 @@ class LaunchedAgent(Agent):
             self._console.say_once(f"{name} was not passed to {ranks_text(deaf)}: no handler is set")
 
     def _tick(self, now: float) -> None:
-        if self._voice.attempt and self._stage == Stage.RUNNING and now - self._tended_at >= _TEND_EVERY_S:
+        if self._attempt and self._state.stage == Stage.RUNNING and now - self._tended_at >= _TEND_EVERY_S:
             self._tended_at = now
             if not self._busy:
-                self._spawner.tend_standbys(self._voice.attempt)
+                self._spawner.tend_standbys(self._attempt)
             beside_standbys = [rank.tree.pid for rank in self._ranks] if self._spawner.standbys.loading else []
-            self._voice.slowed_by_standbys = self._contention.since_last_call(beside_standbys, now)
-
-    def _begin_attempt(self, attempt: Attempt) -> None:
-        if self._voice.leaving is None:
-            super()._begin_attempt(attempt)
+            self._slowed_by_standbys = self._contention.since_last_call(beside_standbys, now)
 
     async def _start(self, attempt: Attempt) -> None:
         # A spare may have waited for days since its last check.
@@ -79,7 +77,7 @@ class LaunchedAgent(Agent):
         if attempt.start.node_rank == 0:
             self._store.serve()
         await self._spawner.start(attempt, self._make_rank)
-        self._voice.report()
+        self._observe()
 
     async def _stop(self, number: int, attempt: Attempt) -> None:
         if late := await attempt.stop(number, self._job.shutdown_timeout_s):
@@ -90,9 +88,9 @@ class LaunchedAgent(Agent):
     async def _get_ready(self, ready: pb.Ready, survivors: list[int]) -> None:
         if survivors:
             reason = f"{ranks_text(survivors)} outlived SIGKILL by {KILL_S:g} s"
-            self._voice.leave(pb.Leaving(reason=reason, unfit=True))
-        ending = self._voice.hello.plan.state
-        if self._voice.leaving is None and ending != Report.SUCCEEDED:
+            self._handle(MustLeave(pb.Leaving(reason=reason, unfit=True)))
+        ending = self._state.hello.plan.state
+        if self._state.leaving is None and ending != Report.SUCCEEDED:
             fit = await self.is_fit()  # After a failure, our exit status tells a scheduler whether to blame the node.
             if fit and ending != Report.FAILED:
                 await self._store.renew()
@@ -100,17 +98,17 @@ class LaunchedAgent(Agent):
 
     async def _close(self) -> None:
         self._spawner.standbys.discard_all()
-        if self._voice.attempt:
-            await self._voice.attempt.kill()
+        if self._attempt:
+            await self._attempt.kill()
         await self._store.close()
         await self._spawner.close()
 
     def _printed_here(self, rank: int) -> bool:
-        local_rank = rank - self._voice.hello.start.first_rank
-        return bool(self._voice.attempt) and 0 <= local_rank < self._workers and self._logs.shows_stderr(local_rank)
+        local_rank = rank - self._state.hello.start.first_rank
+        return bool(self._attempt) and 0 <= local_rank < self._workers and self._logs.shows_stderr(local_rank)
 
     def _store_died(self, cause: str) -> None:
-        if self._voice.leaving is None:
+        if self._state.leaving is None:
             self._console.say(
                 f"the process that hosts the store has ended ({plain(cause)}); a restart brings a new one"
             )

@@ -10,15 +10,13 @@ from pathlib import Path
 
 from nccl_supervisor.agent.probes import tcp
 from nccl_supervisor.ncclext.shared import messages, procfs
+from nccl_supervisor.proto.timeouts import LONGEST_MEASUREMENT_S, SHORTEST_MEASUREMENT_S
 from nccl_supervisor.proto.v1.observation_pb2 import Activity
 
 # Above what an idle rank's polling threads and keepalives use, and far below any real work.
 _CPU_SHARE = 0.05
 _DISK_BYTES_PER_S = 16_384
 _NETWORK_BYTES_PER_S = 1024
-
-_MIN_INTERVAL_S = 0.7  # CPU time comes in ticks of 10 ms.
-_MAX_INTERVAL_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -54,11 +52,11 @@ class ActivityMeter:
             self._last = self._signs = None
 
     def is_due(self, now: float) -> bool:
-        return self._last is None or now - self._last[0] >= _MIN_INTERVAL_S
+        return self._last is None or now - self._last[0] >= SHORTEST_MEASUREMENT_S
 
     def add(self, usage: Usage, now: float) -> None:
         last, self._last, self._signs = self._last, (now, usage), None
-        if last is None or now - last[0] > _MAX_INTERVAL_S:
+        if last is None or now - last[0] > LONGEST_MEASUREMENT_S:
             return
         interval_s, before = now - last[0], last[1]
         moved = sum(count - before.socket_bytes.get(inode, 0) for inode, count in usage.socket_bytes.items())
@@ -73,7 +71,7 @@ class ActivityMeter:
             self._sent_at = now
 
     def activity(self, now: float) -> Activity | None:
-        if self._signs is None or self._last is None or now - self._last[0] > _MAX_INTERVAL_S:
+        if self._signs is None or self._last is None or now - self._last[0] > LONGEST_MEASUREMENT_S:
             return None
         activity = Activity(idle_s=now - self._worked_at, network_idle_s=now - self._sent_at)
         activity.MergeFrom(self._signs)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from nccl_supervisor.agent.probes import xids
 from nccl_supervisor.agent.probes.gpus import Share, VisibleGpus, says_lost
 from nccl_supervisor.proto.text import count_text
+from nccl_supervisor.proto.timeouts import HEALTH_CHECK_S
 
-_CHECK_S = 10.0
 # NVML's numbers for the recovery action and its values. Older releases of nvidia-ml-py have no names for them.
 _RECOVERY_FIELD = 230
 _NO_ACTION, _DRAIN_PEERS, _DRAIN_AND_RESET = 0, 3, 4
@@ -58,9 +58,9 @@ class GpuHealth:
     async def check(self) -> list[Check]:
         found: list[Check] = []  # Filled one by one, so that a driver which hangs takes nothing back.
         try:
-            await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(self._collect, found)), _CHECK_S)
+            await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(self._collect, found)), HEALTH_CHECK_S)
         except asyncio.TimeoutError:
-            return [*found, Check("GPUs", Outcome.SKIPPED, f"the driver did not answer in {_CHECK_S:g} s")]
+            return [*found, Check("GPUs", Outcome.SKIPPED, f"the driver did not answer in {HEALTH_CHECK_S:g} s")]
         except Exception as error:
             return [*found, Check("GPUs", Outcome.SKIPPED, f"NVML cannot tell: {error}")]
         return found

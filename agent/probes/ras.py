@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from nccl_supervisor.ncclext.shared.messages import clip, rank_ranges
+from nccl_supervisor.proto.timeouts import AGENT_RAS_S
 from nccl_supervisor.proto.v1.observation_pb2 import RankRange, RasAnswer
 
-DEADLINE_S = 2.0
 _GREETING_S = 0.25
 _MAX_BYTES = 64 << 20
 _MAX_LAGS = 64
@@ -32,9 +32,9 @@ async def ask(address: str, world_size: int, pids: Mapping[int, int]) -> RasAnsw
         return await asyncio.to_thread(lambda: summarize(_parse(text), world_size, pids))
 
     try:
-        return await asyncio.wait_for(answer(), DEADLINE_S)
+        return await asyncio.wait_for(answer(), AGENT_RAS_S)
     except asyncio.TimeoutError:
-        trouble = f"it did not answer in {DEADLINE_S:g} s"
+        trouble = f"it did not answer in {AGENT_RAS_S:g} s"
     except _NoAnswerError as error:
         trouble = str(error)
     except ConnectionRefusedError:

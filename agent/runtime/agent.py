@@ -1,30 +1,32 @@
-"""The agent of one node: it does what the supervisor says, one stage at a time.
+"""The runtime of one node's agent. It owns the processes and the stream, and carries out what `agent/core` decides.
 
-While nobody answers, it does what `solitude` says. How workers come to be is left to `launching` and `escorting`.
+How workers come to be is left to `launched` and `external`.
 """
 
 from __future__ import annotations
 
 import abc
 import asyncio
-import enum
 import functools
 import gc
-from collections.abc import Callable, Coroutine
+import time
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from nccl_supervisor.agent.core import actions, events, offline
+from nccl_supervisor.agent.core.state import NodeState
+from nccl_supervisor.agent.core.step import step
 from nccl_supervisor.agent.launched.launch import LaunchError
-from nccl_supervisor.agent.probes import ras
 from nccl_supervisor.agent.probes.oom import OomDetector
 from nccl_supervisor.agent.runtime.attempt import Attempt
 from nccl_supervisor.agent.runtime.clock import TICK_S, Clock
 from nccl_supervisor.agent.runtime.console import Console
-from nccl_supervisor.agent.runtime.solitude import Solitude
-from nccl_supervisor.agent.runtime.voice import Voice
+from nccl_supervisor.agent.runtime.uplink import Uplink
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
 from nccl_supervisor.agent.workers.recorder import RecorderDumps
 from nccl_supervisor.proto.text import blind_spot_text, plain, ranks_text
+from nccl_supervisor.proto.tracing import trace
 from nccl_supervisor.proto.transport import Endpoint
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Report
@@ -34,17 +36,13 @@ _ATTACH_S = 10.0
 _CLOSE_S = 3.0
 _COLLECT_AFTER_S = 2.0  # Once a warm restart is over.
 
-
-class Stage(enum.IntEnum):
-    """An attempt only moves forward, so an order that comes twice, or late, is dropped."""
-
-    RUNNING = 1
-    FENCING = 2
-    ENDING = 3
+_Work = Callable[[Attempt], Coroutine[None, None, None]]
 
 
 @dataclass(frozen=True)
 class Surroundings:
+    """What the process around an agent gives it."""
+
     supervisor: Endpoint
     folder: Path  # This process's own, for sockets.
     dumps_folder: Path
@@ -53,6 +51,8 @@ class Surroundings:
 
 
 class Agent(abc.ABC):
+    """Holds the node's state, its current attempt, its stream, and the tasks that work on the attempt."""
+
     def __init__(self, hello: pb.Hello, surroundings: Surroundings) -> None:
         self._surroundings = surroundings
         self._console = surroundings.console
@@ -62,6 +62,8 @@ class Agent(abc.ABC):
         self._work: asyncio.Task[None] | None = None  # That of the stage.
         self._looking: asyncio.Task[None] | None = None
         self._asking_ras: asyncio.Task[None] | None = None
+        self._ranks_with_news: set[Rank] = set()
+        self._slowed_by_standbys = False
         self._all_watched_at = 0.0
         self._take_job(hello)
 
@@ -95,7 +97,7 @@ class Agent(abc.ABC):
 
     @abc.abstractmethod
     def _tick(self, now: float) -> None:
-        """Called several times a second. May set `_exit_status`."""
+        """Called several times a second."""
 
     @abc.abstractmethod
     def _printed_here(self, rank: int) -> bool:
@@ -103,23 +105,24 @@ class Agent(abc.ABC):
 
     def _take_job(self, hello: pb.Hello) -> None:
         self._job = hello.job
-        self._voice = Voice(self._surroundings.supervisor, hello, self._obey)
-        self._solitude = Solitude(hello.job, self._voice, self._clock.now())
-        self._stage = Stage.ENDING
+        # The serials begin above those of a sidecar that came before.
+        self._state = NodeState(hello, connected_at=self._clock.now(), serial=time.monotonic_ns() // 1000)
+        self._uplink = Uplink(self._surroundings.supervisor, self._handle)
+        self._attempt: Attempt | None = None
         self._exit_status: int | None = None
 
     @property
     def _ranks(self) -> list[Rank]:
-        return list(self._voice.attempt.ranks.values()) if self._voice.attempt else []
+        return list(self._attempt.ranks.values()) if self._attempt else []
 
     @property
     def _busy(self) -> bool:
         return self._work is not None and not self._work.done()
 
     async def _serve_job(self, close: Callable[[], Coroutine[None, None, None]] | None = None) -> int:
-        uplink = asyncio.create_task(self._voice.uplink.run())
+        uplink = asyncio.create_task(self._uplink.run())
         try:
-            return await self._watch()
+            return await self._tick_until_exit()
         finally:
             for task in filter(None, (self._work, self._looking, self._asking_ras)):
                 task.cancel()
@@ -129,144 +132,132 @@ class Agent(abc.ABC):
             await asyncio.wait([uplink], timeout=_CLOSE_S)
             self._dumps.flush(_CLOSE_S)
 
-    async def _watch(self) -> int:
+    async def _tick_until_exit(self) -> int:
         reported_at = self._clock.now()
         while not await self._clock.until(lambda: self._exit_status is not None, TICK_S):
-            now = self._clock.now()
-            decision = self._solitude.review(now, busy=self._busy, ordered=self._stage > Stage.RUNNING)
-            if decision.say:
-                self._console.say(decision.say)
-            if decision.exit_status is not None:
-                return decision.exit_status
-            self._tick(now)
+            statuses = [rank.exit.status if rank.exit else None for rank in self._ranks]
+            self._handle(events.Tick(self._uplink.link, statuses, self._busy))
+            if self._exit_status is not None:
+                break
+            self._tick(now := self._clock.now())
             if now - reported_at >= _REPORT_EVERY_S - TICK_S / 2:
                 reported_at = now
                 self._oom.tick()
-                self._voice.report()
+                self._observe()
                 self._mention_unwatched(now)
-                alone = self._solitude.alone_s(now) > _REPORT_EVERY_S
-                if alone and self._voice.attempt and self._stage == Stage.RUNNING:
-                    self._watch_alone(self._voice.attempt, now)
+                if self._attempt and offline.watches_alone(self._state, now):
+                    self._handle(self._attempt.waits())
         return self._exit_status or 0
 
-    def _watch_alone(self, attempt: Attempt, now: float) -> None:
-        if reason := self._solitude.overdue(attempt, now):
-            self._console.say(f"{reason} while no supervisor answers, so this node ends its workers")
-            self._begin(Stage.ENDING, functools.partial(self._give_up, reason))
-        elif any(worker.heartbeat.seems_waiting for rank in self._ranks if (worker := rank.listening)):
-            self._begin_look(attempt, pb.LookRequest(id=self._voice.look_id + 1))
+    # Events and actions
 
-    # Orders
+    def _handle(self, event: events.Event) -> None:
+        to_do = step(self._state, event, self._clock.now())
+        if to_do or not isinstance(event, events.Tick):
+            trace("node", event, to_do)
+        for action in to_do:
+            self._perform(action)
 
-    def _obey(self, message: pb.SupervisorMessage) -> None:
-        kind, attempt, hello = message.WhichOneof("body"), self._voice.attempt, self._voice.hello
-        if kind == "welcome":
-            hello.job.id, hello.joined = message.welcome.job_id, True
-            self._solitude.host_node = message.welcome.host_node
-        elif kind == "notice":
-            self._show(message.notice)
-        elif kind == "hold_s":
-            self._solitude.hold(self._clock.now() + message.hold_s)
-        elif kind == "report":
-            self._voice.keep(message.report)
-            self._surroundings.on_report(message.report)
-        elif kind == "end":
-            self._end(message.end.exit_status)
-        elif kind == "start":
-            if attempt is None or (message.attempt > attempt.number and attempt.over):
-                self._begin_attempt(Attempt(message.attempt, message.start, self._clock))
-        elif attempt is not None and message.attempt == attempt.number:
-            if message.HasField("plan"):
-                hello.plan.CopyFrom(message.plan)
-            self._obey_in_attempt(kind, message, attempt)
-
-    def _obey_in_attempt(self, kind: str | None, message: pb.SupervisorMessage, attempt: Attempt) -> None:
-        if kind == "look":
-            self._begin_look(attempt, message.look)
-        elif kind == "ask_ras":
-            if self._asking_ras is None or self._asking_ras.done():
-                self._asking_ras = asyncio.create_task(self._ask_ras(attempt))
-        elif kind == "fence":
-            self._begin(Stage.FENCING, self._fence)
-        elif kind == "teardown" or (kind == "stop" and self._stage == Stage.FENCING):  # The fenced can save nothing.
-            self._begin(Stage.ENDING, functools.partial(self._tear_down, message.teardown))
-        elif kind == "stop":
-            self._begin(Stage.ENDING, functools.partial(self._stop, message.stop.signal))
+    def _perform(self, action: actions.Action) -> None:
+        match action:
+            case actions.Send(message):
+                self._uplink.send(message)
+            case actions.ObserveRanks(whole):
+                self._observe(whole=whole)
+            case actions.Show(notice):
+                self._show(notice)
+            case actions.WriteReport(report):
+                self._surroundings.on_report(report)
+            case actions.StartWorkers(number, start):
+                self._begin_attempt(Attempt(number, start, self._clock))
+            case actions.FenceWorkers():
+                self._begin(self._fence)
+            case actions.EndWorkers(order):
+                self._begin(functools.partial(self._tear_down, order))
+            case actions.StopWorkers(number):
+                self._begin(functools.partial(self._stop, number))
+            case actions.GiveUp():
+                self._begin(functools.partial(self._give_up, action))
+            case actions.SignalLauncher(number):
+                self.stop(number)
+            case actions.LookAtRanks(request):
+                self._begin_look(request)
+            case actions.AskRas():
+                if self._asking_ras is None or self._asking_ras.done():
+                    self._asking_ras = asyncio.create_task(self._ask_ras())
+            case actions.Exit(status):
+                self._end(status)
 
     def _end(self, exit_status: int) -> None:
         self._exit_status = exit_status
         self._clock.notify()
 
     def _begin_attempt(self, attempt: Attempt) -> None:
-        if self._voice.attempt:  # Its ranks hold their evidence in cycles, and the collector seldom runs by itself.
+        if self._attempt:  # Its ranks hold their evidence in cycles, and the collector seldom runs by itself.
             asyncio.get_running_loop().call_later(_COLLECT_AFTER_S, gc.collect)
-        self._voice.begin(attempt)
-        self._enter(Stage.RUNNING, self._start, attempt)
+        self._attempt = attempt
+        self._begin(self._start)
 
-    def _begin(self, stage: Stage, work: Callable[[Attempt], Coroutine[None, None, None]]) -> None:
-        if stage > self._stage and self._voice.attempt:
-            self._enter(stage, work, self._voice.attempt)
-
-    def _enter(self, stage: Stage, work: Callable[[Attempt], Coroutine[None, None, None]], attempt: Attempt) -> None:
-        async def do() -> None:
+    def _begin(self, work: _Work) -> None:
+        async def do(attempt: Attempt) -> None:
             try:
                 await work(attempt)
             except Exception as error:
                 expected = isinstance(error, OSError | LaunchError)
-                self._stage = Stage.ENDING
-                self._voice.leave(pb.Leaving(reason=str(error) if expected else f"a bug in the agent: {error!r}"))
+                self._handle(events.Failed(str(error) if expected else f"a bug in the agent: {error!r}"))
                 await attempt.kill()
-                self._voice.stand(pb.AgentMessage(ready=pb.Ready()))
+                self._handle(events.BecameReady(pb.Ready()))
 
-        self._stage = stage
-        self._voice.stand(None)
+        assert self._attempt is not None
         if self._work:
             self._work.cancel()
-        self._work = asyncio.create_task(do())
+        self._work = asyncio.create_task(do(self._attempt))
 
-    def _begin_look(self, attempt: Attempt, request: pb.LookRequest) -> None:
-        async def look() -> None:
+    def _begin_look(self, request: pb.LookRequest) -> None:
+        async def look(attempt: Attempt) -> None:
             await attempt.look(request)
-            if attempt is self._voice.attempt:
-                self._voice.look_id = request.id
-                self._voice.report()
+            if attempt is self._attempt:
+                self._handle(events.Looked(request.id))
 
+        assert self._attempt is not None
         if self._looking:
             self._looking.cancel()
-        self._looking = asyncio.create_task(look())
+        self._looking = asyncio.create_task(look(self._attempt))
 
-    async def _ask_ras(self, attempt: Attempt) -> None:
-        workers = {rank.number: rank.worker for rank in attempt.ranks.values() if rank.worker and rank.exit is None}
-        address = next(filter(None, (worker.links["ras_address"] for worker in workers.values())), "")
-        pids = {number: worker.pid for number, worker in workers.items()}
-        answer = await ras.ask(address, attempt.start.world_size, pids)
-        if attempt is self._voice.attempt:
-            self._voice.tell_ras(answer)
+    async def _ask_ras(self) -> None:
+        if attempt := self._attempt:
+            answer = await attempt.ask_ras()
+            if attempt is self._attempt:
+                self._handle(events.RasAnswered(answer))
+
+    def _observe(self, only: Iterable[Rank] | None = None, *, whole: bool = False) -> None:
+        if seen := [rank.observation(whole=whole) for rank in (self._ranks if only is None else only)]:
+            self._handle(events.Observed(seen, self._slowed_by_standbys))
 
     # Stages
 
     async def _fence(self, attempt: Attempt) -> None:
         await attempt.fence(self._job.shutdown_timeout_s)
-        self._voice.stand(pb.AgentMessage(fenced=pb.Fenced()))
+        self._handle(events.Fenced())
 
-    async def _give_up(self, reason: str, attempt: Attempt) -> None:
+    async def _give_up(self, decision: actions.GiveUp, attempt: Attempt) -> None:
         await attempt.fence(self._job.shutdown_timeout_s)
-        await self._tear_down(pb.Teardown(abort=True), attempt, gave_up=reason)
+        await self._tear_down(pb.Teardown(abort=decision.abort), attempt, gave_up=decision.reason)
 
     async def _tear_down(self, order: pb.Teardown, attempt: Attempt, gave_up: str = "") -> None:
         ready, began_at = pb.Ready(gave_up=gave_up), self._clock.now()
         if order.abort:
             ready.aborted = await attempt.abort()
             ready.abort_s = self._clock.now() - began_at
-        if attempt.fenced:
+        if self._state.fenced:
             dumps = {rank.number: rank.worker.recorder for rank in self._ranks if rank.worker and rank.worker.recorder}
             ready.recorder_dumps = self._dumps.keep(self._job.id, attempt.number, dumps)
         if survivors := await attempt.kill():
             attempt.ranks.clear()
         if not gave_up:
-            self._voice.report()
+            self._observe()
         await self._get_ready(ready, survivors)
-        self._voice.stand(pb.AgentMessage(ready=ready))
+        self._handle(events.BecameReady(ready))
 
     # The ranks and the log
 
@@ -278,9 +269,16 @@ class Agent(abc.ABC):
 
     def _note_news(self, rank: Rank) -> None:
         self._clock.notify()
-        self._voice.note_news(rank)
+        if not self._ranks_with_news:
+            asyncio.get_running_loop().call_soon(self._observe_news)
+        self._ranks_with_news.add(rank)
         for spot in rank.worker.blind_spots if rank.worker else ():
             self._console.say_once(blind_spot_text(spot), key=f"blind {spot.cause} {spot.backend}")
+
+    def _observe_news(self) -> None:
+        current = self._attempt.ranks if self._attempt else {}
+        ranks, self._ranks_with_news = self._ranks_with_news, set()
+        self._observe(rank for rank in ranks if current.get(rank.number) is rank)
 
     def _show(self, notice: pb.Notice) -> None:
         if notice.traceback and not self._printed_here(notice.traceback_rank):

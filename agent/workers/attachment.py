@@ -11,11 +11,11 @@ from nccl_supervisor.agent.workers.decoding import decode
 from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.ncclext.shared import messages
 from nccl_supervisor.ncclext.shared.messages import AgentMessage, Links, Recipe, Usage, WorkerMessage
+from nccl_supervisor.ncclext.shared.timeouts import SILENT_AFTER_S
 from nccl_supervisor.proto.v1.observation_pb2 import BlindSpot, Heartbeat, Look
 
 _MAX_DUMP_BYTES = 1 << 20
 _RATE_WINDOW_S = 10.0
-_SILENT_AFTER_S = 1.5
 # A message with one of these keys is passed on at once. So is a heartbeat that differs in `messages.news`.
 _NEWS = frozenset({"thread_id", "look", "links", "blind_spots", "warning", "fenced", "aborted"})
 
@@ -55,7 +55,7 @@ class Attachment:
 
     @property
     def silent(self) -> bool:
-        return self._clock.now() - self._heard_at >= _SILENT_AFTER_S
+        return self._clock.now() - self._heard_at >= SILENT_AFTER_S
 
     @property
     def paused(self) -> bool:

@@ -132,11 +132,6 @@ class Rank:
         await self._parse_dump(worker)
 
     @property
-    def dump_is_current(self) -> bool:
-        """A dump is dropped as soon as the worker speaks again."""
-        return self._dump is not None
-
-    @property
     def dump_shows_save(self) -> bool:
         return self._dump is not None and reading.in_save(self._dump.main)
 

@@ -19,8 +19,8 @@ from typing import NoReturn
 from nccl_supervisor.ncclext.runtime.channel import connect
 from nccl_supervisor.ncclext.shared import procfs
 from nccl_supervisor.ncclext.shared.messages import FOR_EXIT_REPORT, ExitReport, Hello
+from nccl_supervisor.ncclext.shared.timeouts import EXIT_HELD_S
 
-_HOLD_S = 5.0
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -91,7 +91,7 @@ def _send(socket: str, hello: Hello, report: ExitReport, *, wait: bool) -> int:
     with contextlib.suppress(OSError, ValueError, KeyError), connect(socket, hello) as connection:
         connection.sendall(json.dumps(report).encode() + b"\n")
         if wait:
-            connection.settimeout(_HOLD_S)
+            connection.settimeout(EXIT_HELD_S)
             return int(json.loads(connection.recv(256))["leave_with"])
     return report.get("status", 0)
 

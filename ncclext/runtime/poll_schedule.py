@@ -6,8 +6,8 @@ overlap; apart they would add up. Each falls anywhere in its slot, so that sampl
 
 from __future__ import annotations
 
-POLL_S = 0.1
-_POLLS_PER_HEARTBEAT = 5
+from nccl_supervisor.ncclext.shared.timeouts import POLL_S, POLLS_PER_HEARTBEAT
+
 _SCRAMBLE = 0x9E3779B1
 
 
@@ -18,7 +18,7 @@ def until_next_poll_s(unix_time: float) -> float:
 
 def beat(unix_time: float) -> int:
     """A heartbeat is due whenever this changes."""
-    return _slot(unix_time) // _POLLS_PER_HEARTBEAT
+    return _slot(unix_time) // POLLS_PER_HEARTBEAT
 
 
 def _slot(unix_time: float) -> int:

@@ -85,6 +85,8 @@ class Hello(google.protobuf.message.Message):
     PLAN_FIELD_NUMBER: builtins.int
     REPORT_FIELD_NUMBER: builtins.int
     SIDECAR_FIELD_NUMBER: builtins.int
+    KEEPS_STATE_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """Made up at launch. It tells two agents on one machine apart, and a reconnection from a new node."""
     node: builtins.str
@@ -100,18 +102,24 @@ class Hello(google.protobuf.message.Message):
     """It has had a Welcome, so `job.id` is the id that all nodes share rather than a proposal."""
     sidecar: builtins.bool
     """It watches workers whose launcher it did not start, and so cannot stop."""
+    keeps_state: builtins.bool
+    """Send this agent the job's state at each change. Agents of earlier releases do not ask for it."""
     @property
     def job(self) -> global___JobSpec: ...
     @property
     def start(self) -> global___Start:
-        """What a supervisor that starts afresh rebuilds the job from: the agent's last Start, the plan of the
-        teardown if one has begun, and the last report if it wants reports.
+        """The agent's last Start, the plan of the teardown if one has begun, and the last report if it wants reports.
+        Without `state`, a supervisor that starts afresh rebuilds the job from these.
         """
 
     @property
     def plan(self) -> global___Plan: ...
     @property
     def report(self) -> nccl_supervisor.proto.v1.report_pb2.Report: ...
+    @property
+    def state(self) -> global___StateCopy:
+        """The newest that it has been sent."""
+
     def __init__(
         self,
         *,
@@ -127,12 +135,42 @@ class Hello(google.protobuf.message.Message):
         plan: global___Plan | None = ...,
         report: nccl_supervisor.proto.v1.report_pb2.Report | None = ...,
         sidecar: builtins.bool = ...,
+        keeps_state: builtins.bool = ...,
+        state: global___StateCopy | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "job", b"job", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "agent_id", b"agent_id", "hosts_supervisor", b"hosts_supervisor", "job", b"job", "joined", b"joined", "node", b"node", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "sidecar", b"sidecar", "start", b"start", "wants_report", b"wants_report", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "job", b"job", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "agent_id", b"agent_id", "hosts_supervisor", b"hosts_supervisor", "job", b"job", "joined", b"joined", "keeps_state", b"keeps_state", "node", b"node", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "sidecar", b"sidecar", "start", b"start", "state", b"state", "wants_report", b"wants_report", "workers", b"workers"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_node_rank", b"_node_rank"]) -> typing.Literal["node_rank"] | None: ...
 
 global___Hello = Hello
+
+@typing.final
+class StateCopy(google.protobuf.message.Message):
+    """A JobState, for an agent or a file to keep. Only a supervisor reads it, so a later release can add to it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TERM_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    JOB_STATE_FIELD_NUMBER: builtins.int
+    AGE_S_FIELD_NUMBER: builtins.int
+    term: builtins.int
+    """Those of the JobState. Of two copies, the one with the higher term, and then revision, is newer."""
+    revision: builtins.int
+    job_state: builtins.bytes
+    age_s: builtins.float
+    """How long ago the copy was made. Whoever hands it on adds the time for which it has kept it."""
+    def __init__(
+        self,
+        *,
+        term: builtins.int = ...,
+        revision: builtins.int = ...,
+        job_state: builtins.bytes = ...,
+        age_s: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age_s", b"age_s", "job_state", b"job_state", "revision", b"revision", "term", b"term"]) -> None: ...
+
+global___StateCopy = StateCopy
 
 @typing.final
 class JobSpec(google.protobuf.message.Message):
@@ -386,10 +424,14 @@ class SupervisorMessage(google.protobuf.message.Message):
     WELCOME_FIELD_NUMBER: builtins.int
     HOLD_S_FIELD_NUMBER: builtins.int
     ASK_RAS_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
+    TERM_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     hold_s: builtins.float
     """How much longer an operator's hold lasts, for the agent to respect if it loses the supervisor."""
+    term: builtins.int
+    """An agent drops a message whose term is below that of its StateCopy. 0 stands for no term, and is never dropped."""
     @property
     def start(self) -> global___Start: ...
     @property
@@ -411,6 +453,10 @@ class SupervisorMessage(google.protobuf.message.Message):
     @property
     def ask_ras(self) -> global___AskRas: ...
     @property
+    def state(self) -> global___StateCopy:
+        """It comes before any order that follows from it."""
+
+    @property
     def plan(self) -> global___Plan:
         """With Fence, Teardown and Stop."""
 
@@ -429,11 +475,13 @@ class SupervisorMessage(google.protobuf.message.Message):
         welcome: global___Welcome | None = ...,
         hold_s: builtins.float = ...,
         ask_ras: global___AskRas | None = ...,
+        state: global___StateCopy | None = ...,
         plan: global___Plan | None = ...,
+        term: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras"] | None: ...
+    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state"] | None: ...
 
 global___SupervisorMessage = SupervisorMessage
 
@@ -467,6 +515,9 @@ class Plan(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     BLAMED_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    FINAL_FIELD_NUMBER: builtins.int
     state: nccl_supervisor.proto.v1.report_pb2.Report.State.ValueType
     """SUCCEEDED, FAILED or STOPPED if the job ends; WAITING if another attempt follows."""
     exit_status: builtins.int
@@ -474,6 +525,11 @@ class Plan(google.protobuf.message.Message):
     """How the job ends, to follow its name in a sentence."""
     restarts: builtins.int
     """The restarts used, counting the one that follows."""
+    cause: nccl_supervisor.proto.v1.report_pb2.Report.Cause.ValueType
+    """As in the report."""
+    reason: builtins.str
+    final: builtins.bool
+    """Nothing that the teardown brings to light leads to another attempt. One node's signal is not final."""
     @property
     def blamed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The first few ranks at fault."""
@@ -486,8 +542,11 @@ class Plan(google.protobuf.message.Message):
         text: builtins.str = ...,
         restarts: builtins.int = ...,
         blamed: collections.abc.Iterable[builtins.int] | None = ...,
+        cause: nccl_supervisor.proto.v1.report_pb2.Report.Cause.ValueType = ...,
+        reason: builtins.str = ...,
+        final: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blamed", b"blamed", "exit_status", b"exit_status", "restarts", b"restarts", "state", b"state", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blamed", b"blamed", "cause", b"cause", "exit_status", b"exit_status", "final", b"final", "reason", b"reason", "restarts", b"restarts", "state", b"state", "text", b"text"]) -> None: ...
 
 global___Plan = Plan
 
@@ -617,14 +676,18 @@ class Stop(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SIGNAL_FIELD_NUMBER: builtins.int
+    REMINDER_FIELD_NUMBER: builtins.int
     signal: builtins.int
     """0 if another launcher has signalled its workers: those are left to it."""
+    reminder: builtins.bool
+    """To a companion that may have missed an operator's stop. If it has passed that on already, it does nothing."""
     def __init__(
         self,
         *,
         signal: builtins.int = ...,
+        reminder: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["signal", b"signal"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reminder", b"reminder", "signal", b"signal"]) -> None: ...
 
 global___Stop = Stop
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.proto.v1.supervisor_pb2 import AgentMessage, ControlRequest, SupervisorMessage
+from nccl_supervisor.proto.v1.supervisor_pb2 import AgentMessage, ControlRequest, StateCopy, SupervisorMessage
 
 
 class RefusedError(Exception):
@@ -14,6 +14,8 @@ class RefusedError(Exception):
 
 @dataclass(frozen=True)
 class Heard:
+    """An agent has sent a message."""
+
     agent: str
     message: AgentMessage
 
@@ -46,13 +48,22 @@ class LookWanted:
 
 @dataclass(frozen=True)
 class Send:
+    """A message for one agent."""
+
     agent: str
     message: SupervisorMessage
 
 
 @dataclass(frozen=True)
 class Save:
+    """A job's entry in the history. No order waits for it to be written."""
+
     report: Report
+    state: StateCopy | None = None  # Until the job has ended.
+
+    @property
+    def id(self) -> str:
+        return self.report.id
 
 
 Event = Heard | Lost | Ordered | Tick | LookWanted

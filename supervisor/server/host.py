@@ -7,16 +7,16 @@ import time
 import traceback
 from collections.abc import Callable
 
+from nccl_supervisor.proto import timeouts
+from nccl_supervisor.proto.tracing import trace
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, Inspection, SupervisorMessage
+from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, Inspection, StateCopy, SupervisorMessage
 from nccl_supervisor.supervisor.core.events import Event, LookWanted, Lost, RefusedError, Save, Tick
-from nccl_supervisor.supervisor.core.job.external import ExternalJob
-from nccl_supervisor.supervisor.core.job.job import ENDED
-from nccl_supervisor.supervisor.core.job.launched import LaunchedJob
+from nccl_supervisor.supervisor.core.job import phases
+from nccl_supervisor.supervisor.core.job.job import Job
 from nccl_supervisor.supervisor.server import inspection
 
 _MAX_QUEUED = 256
-_LOOK_S = 2.5
 _RETRY_S = 0.5
 
 
@@ -43,16 +43,16 @@ class Outbox:
 
 
 class JobHost:
-    def __init__(
-        self, hello: Hello, past: Report | None, save: Callable[[Report], None], warn: Callable[[str], None]
-    ) -> None:
+    """One job's core, its timer, and the outbox of each agent that has a stream."""
+
+    def __init__(self, hello: Hello, save: Callable[[Save], None], warn: Callable[[str], None]) -> None:
         self._loop = asyncio.get_running_loop()
-        kind = ExternalJob if hello.job.escorted else LaunchedJob
-        self._job = kind(hello.job, hello.workers, self._loop.time(), time.time(), past)
+        self._job = Job(hello.job, hello.workers, self._loop.time(), time.time())
         self._save = save
         self._warn = warn
         self._timer: asyncio.TimerHandle | None = None
         self._looked = asyncio.Event()
+        self._taken_over = asyncio.Event()
         self._has_warned = False
         self.spec = hello.job
         self.outboxes: dict[str, Outbox] = {}
@@ -60,11 +60,21 @@ class JobHost:
 
     @property
     def ended(self) -> bool:
-        return self._job.state in ENDED
+        return self._job.phase == phases.ENDED
 
     @property
     def started(self) -> bool:
         return self._job.attempt is not None
+
+    def remember(self, report: Report, state: StateCopy | None) -> None:
+        if state:
+            state.age_s += max(time.time() - report.updated_at, 0.0)
+        self._job.remember(report, state, self._loop.time())
+
+    async def wait_for_takeover(self) -> None:
+        while self._job.phase == phases.RECOVERING:
+            self._taken_over.clear()
+            await self._taken_over.wait()
 
     def attach(self, agent: str, outbox: Outbox) -> None:
         if previous := self.outboxes.get(agent):
@@ -81,9 +91,12 @@ class JobHost:
         now = self._loop.time()
         wake_at = now + _RETRY_S
         try:
-            for action in self._job.handle(event, now):
+            before, actions = self._job.phase, self._job.handle(event, now)
+            if actions or not isinstance(event, Tick):
+                trace(f"job {self.spec.name} ({phases.move_text(before, self._job.phase)})", event, actions)
+            for action in actions:
                 if isinstance(action, Save):
-                    self._save(action.report)
+                    self._save(action)
                 elif outbox := self.outboxes.get(action.agent):
                     outbox.put(action.message)
             wake_at = self._job.wake_at(now)
@@ -95,6 +108,8 @@ class JobHost:
                 self._warn(f"a bug in the supervisor; training goes on. Please report this:\n{traceback.format_exc()}")
         if not self._job.look_pending:
             self._looked.set()
+        if self._job.phase != phases.RECOVERING:
+            self._taken_over.set()
         if not self.ended and (self._timer is None or wake_at < self._timer.when()):
             self.close()
             self._timer = self._loop.call_at(wake_at, self._tick)
@@ -120,5 +135,5 @@ class JobHost:
         self._looked.clear()
         self.handle(LookWanted(deep))
         waiting = asyncio.create_task(self._looked.wait())
-        await asyncio.wait([waiting], timeout=_LOOK_S)
+        await asyncio.wait([waiting], timeout=timeouts.STATUS_LOOK_S)
         waiting.cancel()

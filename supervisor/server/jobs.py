@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Callable
+from typing import TypeVar
 
 from nccl_supervisor.proto.text import plain
-from nccl_supervisor.proto.transport import MAX_NAME, MAX_NODES, MAX_WORKERS
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.proto.v1.supervisor_pb2 import Hello
-from nccl_supervisor.supervisor.core.events import RefusedError
-from nccl_supervisor.supervisor.core.layout import MAX_RANKS, is_sound
+from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, StateCopy
+from nccl_supervisor.supervisor.core.events import RefusedError, Save
+from nccl_supervisor.supervisor.core.job import admission, takeover
 from nccl_supervisor.supervisor.server.host import JobHost
 from nccl_supervisor.supervisor.server.storage.history import History, HistoryError
 from nccl_supervisor.supervisor.server.storage.saver import Saver
@@ -20,16 +19,20 @@ from nccl_supervisor.supervisor.server.storage.saver import Saver
 MAX_JOBS = 256
 
 _HISTORY_S = 1.0
-# A job that nobody is connected to is forgotten. If its agents return, their greetings bring it back.
+# A job that has ended is forgotten. If its agents return, the history tells them how it ended.
 _DESERTED_S = 600.0
+
+_T = TypeVar("_T")
 
 
 class Jobs:
+    """A host for each job, by id, and the history that they are saved to."""
+
     def __init__(
         self, history: History, warn: Callable[[str], None], *, only: str | None = None, log_reports: bool = False
     ) -> None:
         """An embedded supervisor ends with its own job, so it takes `only` the job of that name."""
-        self.saver = Saver(history.save, warn)
+        self.saver: Saver[Save] = Saver(lambda save: history.save(save.report, save.state), warn)
         self.listeners: list[Callable[[Report], None]] = []  # Each is given every report that the core publishes.
         self._history = history
         self._warn = warn
@@ -43,33 +46,39 @@ class Jobs:
         return [host for host in self._hosts.values() if not host.ended and job in ("", host.spec.name, host.spec.id)]
 
     async def past(self, job: str) -> Report | None:
-        with contextlib.suppress(HistoryError, asyncio.TimeoutError):
-            return await asyncio.wait_for(asyncio.to_thread(self._read_history, job), _HISTORY_S)
-        return None
+        return await self._read_history(self._history.latest, job)
+
+    async def flush(self) -> None:
+        """Waits until the history has what was published so far, unless the disk is slow."""
+        await asyncio.to_thread(self.saver.flush, _HISTORY_S)
 
     async def host_for(self, hello: Hello) -> JobHost:
-        _check(hello)
+        admission.check_limits(hello)
         spec = hello.job
         if self._only is not None and spec.name != self._only:
             raise RefusedError(
                 f"this node has job {spec.name}, but the supervisor at that address belongs to job {self._only}. "
                 "Give all nodes the same --rdzv-id, or each job a port of its own."
             )
-        past = await self.past(spec.id) if hello.joined and spec.id not in self._hosts else None
+        saved: tuple[Report, StateCopy | None] | None = None
+        if hello.joined and spec.id not in self._hosts:
+            saved = await self._read_history(self._history.latest_with_state, spec.id)
         if hello.joined and spec.id in self._hosts:
             return self._hosts[spec.id]
         # A job that all its nodes have left does not stand in the way of a new one of its name.
         namesakes = [host for host in self.named(spec.name) if host.outboxes]
-        if namesakes and not hello.HasField("start"):
+        if namesakes and not (saved or takeover.has_run(hello)):
             return namesakes[-1]
-        if namesakes and not namesakes[-1].started and not (past and past.HasField("exit_status")):
+        if namesakes and not namesakes[-1].started and not (saved and _is_over(saved[0])):
             # New nodes were here first, as when the node that hosts the supervisor has been replaced.
             host = self._hosts.pop(namesakes[-1].spec.id)
             host.spec.id = spec.id
         elif len(self.named("")) >= MAX_JOBS:
             raise RefusedError(f"the supervisor already has {MAX_JOBS} jobs, which is the limit")
         else:
-            host = self._hosts.get(spec.id) or JobHost(hello, past, self._save, self._warn)
+            host = self._hosts.get(spec.id) or JobHost(hello, self._save, self._warn)
+        if saved:
+            host.remember(*saved)
         self._hosts[spec.id] = host
         return host
 
@@ -77,26 +86,37 @@ class Jobs:
         for host in self._hosts.values():
             host.close()
 
-    def _save(self, report: Report) -> None:
+    def _save(self, save: Save) -> None:
+        report = save.report
         # Until its first attempt a job may yet turn out to be an older one, under that one's id.
         if report.ranks or report.HasField("exit_status"):
-            self.saver.save(report)
+            self.saver.save(save)
         for listener in self.listeners:  # Later, so that none can delay or break the orders that follow a report.
             asyncio.get_running_loop().call_soon(listener, report)
         if self._logged is not None and self._logged.get(report.id) != (news := _news(report)):
             self._logged[report.id] = news
             self._warn(plain(f"job {report.job}: {news}"))
 
-    def _read_history(self, job: str) -> Report | None:
-        self.saver.flush(_HISTORY_S / 2)
-        return self._history.latest(job)
+    async def _read_history(self, read: Callable[[str], _T | None], job: str) -> _T | None:
+        def read_after_saves() -> _T | None:
+            self.saver.flush(_HISTORY_S / 2)
+            return read(job)
+
+        with contextlib.suppress(HistoryError, asyncio.TimeoutError):
+            return await asyncio.wait_for(asyncio.to_thread(read_after_saves), _HISTORY_S)
+        return None
 
     def _forget_deserted(self) -> None:
         now = asyncio.get_running_loop().time()
         for job_id, host in list(self._hosts.items()):
-            if not host.outboxes and (now - host.deserted_at > _DESERTED_S or not (host.started or host.ended)):
+            is_due = now - host.deserted_at > _DESERTED_S if host.ended else not host.started
+            if is_due and not host.outboxes:
                 self._hosts.pop(job_id).close()
                 (self._logged or {}).pop(job_id, None)
+
+
+def _is_over(report: Report) -> bool:
+    return report.HasField("exit_status") and report.ending_cause != Report.ALL_NODES_LOST
 
 
 def _news(report: Report) -> str:
@@ -106,22 +126,3 @@ def _news(report: Report) -> str:
         f": {last.summary}" if last and last.attempt == report.attempt and not report.HasField("exit_status") else ""
     )
     return f"attempt {report.attempt} {Report.State.Name(report.state).lower()}{incident}"
-
-
-def _check(hello: Hello) -> None:
-    spec, start = hello.job, hello.start
-    durations = [value for field, value in spec.ListFields() if field.name.endswith("_s")]
-    names = (hello.agent_id, hello.node, spec.id, spec.name)
-    checks = {
-        f"names of 1 to {MAX_NAME} printable characters": all(0 < len(n) <= MAX_NAME and plain(n) == n for n in names),
-        f"1 to {MAX_NODES} nodes": 1 <= spec.min_nodes <= spec.max_nodes <= MAX_NODES,
-        f"1 to {MAX_WORKERS} workers a node": 1 <= hello.workers <= MAX_WORKERS,
-        f"at most {MAX_RANKS} ranks": spec.max_nodes * hello.workers <= MAX_RANKS,
-        "a node rank below its number of nodes": hello.node_rank < spec.max_nodes,
-        "durations that are finite and not negative": all(0 <= value < math.inf for value in durations),
-        "an attempt that fits its size": not hello.HasField("start")
-        or (is_sound(start) and start.nodes <= spec.max_nodes),
-    }
-    for rule, holds in checks.items():
-        if not holds:
-            raise RefusedError(f"a job must have {rule}")

@@ -22,6 +22,8 @@ _Refusal = tuple[grpc.StatusCode, str]
 
 
 class Service(SupervisorServicer):
+    """The jobs, and the credential that a caller over TCP must show."""
+
     def __init__(self, jobs: Jobs, token: str) -> None:
         self._jobs = jobs
         self._credential = f"Bearer {token}".encode() if token else None
@@ -67,10 +69,12 @@ class Service(SupervisorServicer):
         hosts = self._jobs.named(request.job)
         if not hosts:
             await context.abort(grpc.StatusCode.NOT_FOUND, "no such job is running")
+        await hosts[-1].wait_for_takeover()
         try:
             hosts[-1].handle(Ordered(request))
         except RefusedError as refusal:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal))
+        await self._jobs.flush()  # An order that we have confirmed must outlive this process.
         return pb.ControlResponse()
 
     async def _authenticate(self, context: Any) -> None:

@@ -1,15 +1,11 @@
 """Parts of the agent that real jobs reach only on other machines."""
 
 import os
-import types
 
 import pytest
 
 from nccl_supervisor.agent.probes.cpu_contention import CpuContention
-from nccl_supervisor.agent.runtime.solitude import Solitude
 from nccl_supervisor.agent.workers import recorder
-from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look
-from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 
 
 @pytest.mark.parametrize(("queued", "contended"), [(1, True), (2, True), (3, False)], ids=["worker", "child", "other"])
@@ -52,20 +48,3 @@ def test_a_folder_that_cannot_be_written_costs_only_the_dumps(tmp_path):
     dumps.flush(60)
 
     assert "cannot keep the Flight Recorder dumps" in warnings[0]
-
-
-@pytest.mark.parametrize("excuse", ["none", "pause", "debugger", "hold"])
-def test_alone_an_agent_respects_what_stops_a_timeout(excuse):
-    def rank(number, waiting, **look):
-        heartbeat = Heartbeat(seems_waiting=waiting, still_s=99)
-        paused = excuse == "pause" and not waiting
-        worker = types.SimpleNamespace(heartbeat=heartbeat, look=Look(parked_s=99, **look), paused=paused)
-        tree = types.SimpleNamespace(visible=False)
-        return types.SimpleNamespace(number=number, worker=worker, listening=worker, exit=None, tree=tree)
-
-    ranks = {0: rank(0, True), 1: rank(1, False, doing="DEBUGGING" if excuse == "debugger" else "OTHER")}
-    solitude = Solitude(JobSpec(busy_timeout_s=10), None, 0)
-    if excuse == "hold":
-        solitude.hold(until=200)
-
-    assert bool(solitude.overdue(types.SimpleNamespace(ranks=ranks), 100)) == (excuse == "none")

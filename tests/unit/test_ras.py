@@ -93,7 +93,7 @@ LATE = json.dumps({"communicators": [communicator("world", {0: 4, 1: 3, 2: 4, 3:
 
 
 def test_a_stopped_rank_that_shares_the_port_does_not_keep_the_answer_from_us(address, monkeypatch):
-    monkeypatch.setattr(ras, "DEADLINE_S", 60)
+    monkeypatch.setattr(ras, "AGENT_RAS_S", 60)
     with service(address), service(address, status=LATE):
         assert [lags(ask(address)) for _ in range(8)] == [[("AllReduce", 4, [0, 2, 3], [1])]] * 8
 

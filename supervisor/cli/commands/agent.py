@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from nccl_supervisor.ncclext.shared.messages import SOCKET_VARIABLE
+from nccl_supervisor.proto.timeouts import DEFAULT_SHUTDOWN_TIMEOUT_S
 from nccl_supervisor.proto.transport import MAX_NODES, new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 from nccl_supervisor.supervisor.cli.client import local_jobs
@@ -31,7 +32,7 @@ _MAX_SOCKET_PATH = 107
             "shutdown-timeout",
             "Time for workers to finish a save before they are killed.  [default: 30s]",
             type=Duration(allow_zero=True),
-            default=30,
+            default=DEFAULT_SHUTDOWN_TIMEOUT_S,
         ),
         our_flag("socket", "Sidecar: where workers attach. Give them the same variable.", metavar="PATH"),
         our_flag("exit-with-trainer", "Sidecar: exit with 0 once the trainer's processes are gone.", is_flag=True),

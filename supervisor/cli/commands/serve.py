@@ -11,7 +11,7 @@ import click
 
 from nccl_supervisor.proto.transport import new_id
 from nccl_supervisor.supervisor.cli.client import local_jobs
-from nccl_supervisor.supervisor.cli.flags import monitoring, rendezvous, trust, values
+from nccl_supervisor.supervisor.cli.flags import log_level, monitoring, rendezvous, trust, values
 from nccl_supervisor.supervisor.cli.launch.addresses import HostPort
 from nccl_supervisor.supervisor.server.storage import history
 
@@ -33,6 +33,7 @@ _FLUSH_S = 3.0
         trust.TOKEN_FILE,
         *trust.SERVER_FLAGS,
         *monitoring.FLAGS,
+        log_level.FLAG,
     ]
 )
 def serve(listen: str, state_dir: str | None, **flags: Any) -> None:
@@ -56,6 +57,7 @@ def serve(listen: str, state_dir: str | None, **flags: Any) -> None:
     monitors = monitoring.Monitoring.checked(flags)
     past = history.History(Path(state_dir).absolute() if state_dir else history.default_folder())
     log = Console(2)
+    log_level.write_to(log.say)
     jobs = Jobs(past, log.say, log_reports=True)
 
     async def run(folder: Path) -> int:

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from nccl_supervisor.proto.text import plain
+from nccl_supervisor.proto.timeouts import DEFAULT_NODE_TIMEOUT_S
 from nccl_supervisor.proto.transport import MAX_NAME, Endpoint, new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobSpec
 from nccl_supervisor.supervisor.cli.client import local_jobs
-from nccl_supervisor.supervisor.cli.flags import monitoring, trust
+from nccl_supervisor.supervisor.cli.flags import log_level, monitoring, trust
 from nccl_supervisor.supervisor.cli.flags.values import Duration, our_flag
 from nccl_supervisor.supervisor.cli.launch import addresses
 from nccl_supervisor.supervisor.cli.launch.addresses import HostPort
@@ -30,12 +31,16 @@ FLAGS = [
     our_flag("busy-timeout", "The same for a working rank.  [default: just under the group's]", type=Duration()),
     our_flag("stall-timeout", "How long all ranks may be idle while none waits.  [default: off]", type=Duration()),
     our_flag(
-        "node-timeout", "How long a lost node may keep others waiting.  [default: 30s]", type=Duration(), default=30
+        "node-timeout",
+        "How long a lost node may keep others waiting.  [default: 30s]",
+        type=Duration(),
+        default=DEFAULT_NODE_TIMEOUT_S,
     ),
     our_flag("report", "Keep the job's state and incidents in this file, as JSON.", metavar="FILE"),
     *trust.CLIENT_FLAGS,
     *trust.SERVER_FLAGS,
     *monitoring.FLAGS,
+    log_level.FLAG,
 ]
 
 

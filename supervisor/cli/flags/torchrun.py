@@ -17,6 +17,7 @@ import click
 
 from nccl_supervisor.agent.launched.devices import count_workers
 from nccl_supervisor.agent.launched.launch import Launch, LogSettings, Streams
+from nccl_supervisor.proto.timeouts import DEFAULT_SHUTDOWN_TIMEOUT_S
 from nccl_supervisor.proto.transport import MAX_WORKERS
 from nccl_supervisor.supervisor.cli.flags import trust, values
 from nccl_supervisor.supervisor.cli.flags.rendezvous import Meeting
@@ -70,7 +71,7 @@ FLAGS = [
         "shutdown-timeout",
         "Time for workers to save before they are killed.",
         type=values.Duration(allow_zero=True),
-        default=30,
+        default=DEFAULT_SHUTDOWN_TIMEOUT_S,
         envvar=["PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"],
     ),
     _flag("rdzv-conf", "join_timeout=600,last_call_timeout=30", default="", metavar="PAIRS"),

@@ -17,6 +17,7 @@ from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.proto.transport import Endpoint
 from nccl_supervisor.supervisor.cli.client import local_jobs
+from nccl_supervisor.supervisor.cli.flags import log_level
 from nccl_supervisor.supervisor.cli.flags.job_flags import Setup
 from nccl_supervisor.supervisor.server.jobs import Jobs
 from nccl_supervisor.supervisor.server.serving import ListenError, serving
@@ -37,6 +38,7 @@ class Launcher:
 
     def __init__(self, setup: Setup) -> None:
         self.stdout, self.stderr = Console(1), Console(2)
+        log_level.write_to(self.stderr.say)
         self._setup = setup
         self._past = history.History(history.default_folder())
         self._jobs = None if setup.remote else Jobs(self._past, self.stderr.say, only=setup.hello.job.name)
@@ -71,8 +73,10 @@ class Launcher:
     def exit(self, status: int, logs: Logs | None = None) -> NoReturn:
         if logs:
             logs.flush(_READER_S)
-        for saver in filter(None, (self._report, self._jobs.saver if self._jobs else None)):
-            saver.flush(_SAVE_S)
+        if self._report:
+            self._report.flush(_SAVE_S)
+        if self._jobs:
+            self._jobs.saver.flush(_SAVE_S)
         self.stdout.flush(_READER_S)
         self.stderr.flush(_READER_S)
         os._exit(status)  # A thread that is stuck on a disk, a pipe or a driver must not hold up the exit.

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from nccl_supervisor.proto.timeouts import default_busy_timeout_s
+from nccl_supervisor.proto.timeouts import DEFAULT_HANG_TIMEOUT_S, default_busy_timeout_s
 from nccl_supervisor.proto.v1.observation_pb2 import Frame
 
-DEFAULT_HANG_TIMEOUT_S = 60.0
 _LONG_GROUP_TIMEOUT_S = 1800.0
 
 

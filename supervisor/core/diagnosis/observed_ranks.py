@@ -41,6 +41,10 @@ class ObservedRanks:
         return {rank for rank, look in self.looks.items() if look.HasField("error") or look.ending.status}
 
     @property
+    def had_pause(self) -> bool:
+        return bool(self._untimed_at)
+
+    @property
     def is_steady(self) -> bool:
         """Every rank is there, and none has come to the end of its training."""
         if self.failed or self.lost_at or len(self.running) < len(self.seen):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from nccl_supervisor.proto.timeouts import RAS_ANSWER_S
 from nccl_supervisor.proto.v1.observation_pb2 import RasAnswer
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis.diagnose import Diagnosis
@@ -17,7 +18,6 @@ from nccl_supervisor.supervisor.core.diagnosis.snapshot import RasView
 from nccl_supervisor.supervisor.core.diagnosis.verdict import RasUnavailable, Verdict
 from nccl_supervisor.supervisor.core.diagnosis.waits import may_wait_unseen
 
-ANSWER_S = 2.5  # Longer than an agent takes to give up.
 _ASK_EVERY_S = 2.0
 _ASK_AGAIN_S = 5.0  # After an answer that explained nothing.
 _MAX_TROUBLES_TOLD = 4
@@ -60,7 +60,7 @@ class RasQuestions:
         able = [view for view in diagnosis.snapshot.alive if view.seen.has_ras and not (view.lost or view.seen.stopped)]
         if not able:
             return None
-        self._answer, self._asked_at, self.deadline = None, now, now + ANSWER_S
+        self._answer, self._asked_at, self.deadline = None, now, now + RAS_ANSWER_S
         self._questions += 1
         nodes = list({view.node: view.rank for view in able}.values())
         return nodes[(self._questions - 1) % len(nodes)]

@@ -16,6 +16,7 @@ import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from nccl_supervisor.proto.timeouts import BROKEN_STREAM_SHOWS_S, LAST_WORDS_S, LOOK_EVERY_S, ROUND_OF_LOOKS_S
 from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, RasAnswer
 from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest, Observations
 from nccl_supervisor.supervisor.core.diagnosis import ras
@@ -30,16 +31,12 @@ from nccl_supervisor.supervisor.core.diagnosis.straggler import StragglerWatch
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Notice, Verdict
 from nccl_supervisor.supervisor.core.job.timeline import Onset
 
-LOOK_EVERY_S = 1.0
-LAST_WORDS_S = 1.0
 LOG_WAITS_AFTER_S = 10.0
-_ROUND_S = 1.5  # Longer than an agent takes to give up on its workers.
 _ROUND_PER_NODE_S = 0.002
 _SOONEST_LOOK_S = 0.1
 _MARGIN_S = 0.02
-# After a failure, a node that is quiet may hold the cause. It gets this long to reconnect, or for its stream to break.
+# After a failure, a node that is quiet may hold the cause. It gets this long to reconnect.
 _RECONNECT_S = 2.0
-_KEEPALIVE_S = 6.0
 
 
 @dataclass
@@ -53,7 +50,7 @@ class Round:
 
     @property
     def deadline(self) -> float:
-        return self.started_at + _ROUND_S + _ROUND_PER_NODE_S * len(self.places)
+        return self.started_at + ROUND_OF_LOOKS_S + _ROUND_PER_NODE_S * len(self.places)
 
 
 @dataclass
@@ -277,5 +274,5 @@ class Watch:
 
     def _last_words_due(self, failed_at: float) -> float:
         if self._last_round and self._last_round.unanswered:
-            return failed_at + _KEEPALIVE_S
+            return failed_at + BROKEN_STREAM_SHOWS_S
         return max([failed_at + LAST_WORDS_S, *(at + _RECONNECT_S for at in self.observed.lost_at.values())])

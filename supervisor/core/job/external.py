@@ -1,7 +1,7 @@
-"""A job whose workers another launcher starts, and restarts.
+"""The policy for a job whose workers another launcher starts, and restarts.
 
-Agents offer the workers that have attached to them, and an attempt begins when the offers add up to a world. The end
-of an attempt decides nothing, since the launcher may start another. The job ends when its launchers have.
+Each agent offers the workers that have attached to it. An attempt begins once the offers hold every rank from 0 to
+WORLD_SIZE - 1. Its end decides nothing, since the launcher may start another. The job ends when its launchers have.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Iterable
 
-from nccl_supervisor.proto.text import plain, ranks_text
+from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.observation_pb2 import Call
 from nccl_supervisor.proto.v1.report_pb2 import Report
@@ -19,128 +19,140 @@ from nccl_supervisor.supervisor.core.diagnosis.snapshot import DEFAULT_GROUP, Sn
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.events import RefusedError
-from nccl_supervisor.supervisor.core.job import policy
-from nccl_supervisor.supervisor.core.job.job import Job
-from nccl_supervisor.supervisor.core.job.quorum import TOGETHER_S
+from nccl_supervisor.supervisor.core.job import plans
+from nccl_supervisor.supervisor.core.job.policy import Policy
 from nccl_supervisor.supervisor.core.job.roster import Node
 from nccl_supervisor.supervisor.core.layout import MAX_RANKS
+from nccl_supervisor.supervisor.core.wording import job_log
 
 _MENTION_AFTER_S = 10.0
-_HOW_TO_MEET = "Every node needs an agent, with the same --supervisor and --job."
 
 
-class ExternalJob(Job):
+class ExternalPolicy(Policy):
+    """We follow the launcher. It holds when workers were first offered or signalled, and when a launcher last ended."""
+
     _signalled_at = _offered_at = _left_at = math.inf
 
-    def _leave(self, node: Node, now: float) -> None:
-        self._left_at = now
-
-    def _restart(self, now: float) -> None:
-        if not self._policy.restart_left:
-            raise RefusedError(f"the launcher of job {self.spec.name} has no restart left, so this would end the job")
-        self._post.say("ending the workers, since an operator has asked for a restart. Their launcher counts it.")
-        self._decide(self._policy.free_restart(), final=False)
-        self._order_all(pb.SupervisorMessage(fence=pb.Fence()), now)
-
-    def _stop(self, now: float) -> None:
-        if any(node.sidecar for node in self.roster.nodes.values()):
-            raise RefusedError(f"a sidecar cannot stop job {self.spec.name}. Stop its launcher, or delete its pods.")
-        self._decide(policy.stop(by="an operator"), final=True)
-        self._post.send(self.roster.connected, pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM)))
-
-    def _start_or_end(self, now: float) -> None:
-        nodes = self.roster.connected
+    def start_or_end(self, now: float) -> None:
+        life = self._life
+        nodes = life.roster.connected
         leavers = [node for node in nodes if node.leaving]
         if leavers and len(leavers) == len(nodes):
-            self._decide(self._ending([node.leaving for node in leavers if node.leaving]), final=True)
-            self._end(now)
-        elif chosen := _world(nodes):
-            offers = [node.ready.offer for node in chosen if node.ready]
-            start = pb.Start(
-                nodes=len(chosen),
-                node_sizes=[offer.workers for offer in offers],
-                world_size=offers[0].world_size,
-                store=pb.Address(port=offers[0].store_port),
-                restarts=max(offer.restarts for offer in offers),
-                max_restarts=max(offer.max_restarts for offer in offers),
-            )
-            self._start(chosen, start, now)
+            life.change_plan(self._ending([node.leaving for node in leavers if node.leaving]))
+            life.end_job(now)
+        elif chosen := _complete_world(nodes):
+            self._start(chosen, now)
         else:
             self._dismiss(leavers, now)
             self._offered_at = min(self._offered_at, now) if _offers(nodes) else math.inf
-            if self._journal.is_news(text := self._waiting_text(), now, self._offered_at + _MENTION_AFTER_S):
-                self._post.say(f"{text}. {_HOW_TO_MEET}")
+            self._say_waiting(job_log.with_how_to_meet(self.waiting_text()), self._offered_at + _MENTION_AFTER_S, now)
 
-    def _waiting_text(self) -> str:
-        offers = [offer for _, offer in _offers(self.roster.connected)]
+    def waiting_text(self) -> str:
+        offers = [offer for _, offer in _offers(self._life.roster.connected)]
         if not offers:
-            return "waiting for the launcher to start workers"
-        return f"not watching yet: {sum(offer.workers for offer in offers)} of {offers[0].world_size} ranks have come"
+            return job_log.NO_WORKERS_YET
+        return job_log.waiting_for_ranks(sum(offer.workers for offer in offers), offers[0].world_size)
 
-    def _begin_attempt(self, attempt: int, start: pb.Start, now: float) -> None:
-        self.spec.max_restarts, self._policy.restarts = start.max_restarts, start.restarts
-        self._signalled_at = self._offered_at = math.inf
-        super()._begin_attempt(attempt, start, now)
-
-    def _supervise(self, watch: Watch, now: float) -> None:
+    def defers_to_launcher(self, watch: Watch, now: float) -> bool:
         """A launcher that stops its workers, for a signal or for a new node, is no fault."""
-        ranks = watch.observed
-        if ranks.signalled and ranks.failed <= ranks.signalled:
-            self._signalled_at = min(self._signalled_at, now)
-            if ranks.signalled - ranks.running:
-                self._post.say(f"attempt {self.attempt}: the launcher is stopping {ranks_text(ranks.signalled)}")
-                self._decide(pb.Plan(state=Report.STOPPED, text="was stopped by its launcher"), final=False)
-                self._order_all(pb.SupervisorMessage(stop=pb.Stop()), now)
-            if self.state == Report.STOPPING or now < self._signalled_at + self.spec.shutdown_timeout_s:
-                return
-        super()._supervise(watch, now)
+        life, ranks = self._life, watch.observed
+        if not ranks.signalled or not ranks.failed <= ranks.signalled:
+            return False
+        self._signalled_at = min(self._signalled_at, now)
+        if ranks.signalled - ranks.running:
+            life.out.say(job_log.launcher_stops(life.state.attempt, ranks.signalled))
+            life.stop_workers(plans.stop_without_status(Report.LAUNCHER), 0, now)
+            return True
+        return now < self._signalled_at + life.spec.shutdown_timeout_s
 
-    def _act(self, verdict: Verdict, watch: Watch, now: float) -> None:
+    def act_on(self, verdict: Verdict, watch: Watch, now: float) -> None:
         if _has_moved_on(watch.snapshot(now)):
-            self._decide(pb.Plan(), final=False)
-            self._order_all(pb.SupervisorMessage(teardown=pb.Teardown(leave_running=True)), now)
+            self._life.clear_workers(plans.restart(), now, leave_running=True)
         else:
-            super()._act(verdict, watch, now)
+            self._life.act_on(verdict, now)
 
-    def _review_members(self, watch: Watch, now: float) -> None:
-        ranks, members = watch.observed, self.roster.members
-        if len(ranks.lost_at) == len(members) and _world(self.roster.spares):  # Every node has been replaced.
-            for node in members:
-                self.roster.write_off(node)
-            self._order_all(pb.SupervisorMessage(teardown=pb.Teardown()), now)
+    def review_members(self, watch: Watch, now: float) -> None:
+        ranks, roster = watch.observed, self._life.roster
+        if len(ranks.lost_at) == len(roster.members) and _complete_world(roster.spares):
+            self._life.give_up_members(plans.restart(), now)  # The launcher has replaced every node already.
         elif now >= self._left_at and not ranks.failed:
-            leavers = (node for node in self.roster.connected if node.leaving)
-            self._dismiss([node for node in leavers if ranks.running.isdisjoint(self._ranks_of(node, watch))], now)
+            leavers = (node for node in roster.connected if node.leaving)
+            self._dismiss([node for node in leavers if ranks.running.isdisjoint(_ranks_of(node, watch))], now)
 
-    def _finish_teardown(self, watch: Watch, now: float) -> None:
-        self._await_next_attempt([node for node in self.roster.members if node.start], now)
+    def spares_wait_s(self) -> float:
+        return math.inf
+
+    def close_attempt(self, now: float) -> None:
+        self._life.end_attempt(now, job_ends=self._life.state.plan.cause == Report.ALL_NODES_LOST)
+
+    def on_greeting(self, node: Node) -> None:
+        if self._life.state.stop_wanted and node.keeps_state:  # An earlier release would signal its launcher twice.
+            self._life.out.send([node], pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM, reminder=True)))
+
+    def on_spare(self, node: Node) -> None:
+        """Its workers wait for their peers, and not for us."""
+
+    def on_leaving(self, node: Node, now: float) -> None:
+        self._left_at = now
+
+    def restart(self, now: float) -> None:
+        life = self._life
+        if not life.has_restart_left:
+            raise RefusedError(f"the launcher of job {life.spec.name} has no restart left, so this would end the job")
+        life.out.say(job_log.EXTERNAL_RESTART)
+        life.journal.note_given_up_for_dead(life.state.restarts)
+        life.restart_without_fault(now)
+
+    def stop(self, now: float) -> None:
+        life = self._life
+        if any(node.sidecar for node in life.roster.nodes.values()):
+            raise RefusedError(f"a sidecar cannot stop job {life.spec.name}. Stop its launcher, or delete its pods.")
+        life.state.stop_wanted = True
+        life.out.send(life.roster.connected, pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM)))
+
+    def _start(self, chosen: list[Node], now: float) -> None:
+        offers = [node.ready.offer for node in chosen if node.ready]
+        start = pb.Start(
+            nodes=len(chosen),
+            node_sizes=[offer.workers for offer in offers],
+            world_size=offers[0].world_size,
+            store=pb.Address(port=offers[0].store_port),
+            restarts=max(offer.restarts for offer in offers),
+            max_restarts=max(offer.max_restarts for offer in offers),
+        )
+        self._life.spec.max_restarts = start.max_restarts
+        self._signalled_at = self._offered_at = math.inf
+        self._life.start_attempt(chosen, start, now)
 
     def _dismiss(self, leavers: list[Node], now: float) -> None:
         """Launchers mostly end together, and then each should have the job's last report."""
-        if leavers and now >= self._left_at + TOGETHER_S:
-            self._publish(now)
-            for node in leavers:
-                node.ready = pb.Ready()
-                self._post.dismiss(node, 0)
-                self._post.say(f"the launcher on {plain(node.name)} has ended")
+        life = self._life
+        for node in leavers if now >= self._left_at + timeouts.TOGETHER_S else ():
+            life.roster.note_finished(node)
+            life.out.dismiss(node, 0)
+            life.out.say(job_log.launcher_ended(node.name))
 
     def _ending(self, leavings: list[pb.Leaving]) -> pb.Plan:
+        life, plan = self._life, self._life.state.plan
         if number := max(leaving.signal for leaving in leavings):
-            return policy.stop(number)
+            return (
+                plans.stop_by_operator(number) if life.state.stop_wanted else plans.stop_by_signal(number, final=True)
+            )
         if status := next((leaving.exit_status for leaving in leavings if leaving.exit_status), 0):
-            return pb.Plan(state=Report.FAILED, exit_status=status, text=f"failed with status {status}")
+            return plans.failure(Report.LAUNCHER, exit_status=status)
         if all(leaving.HasField("exit_status") for leaving in leavings):
-            return self._policy.success()
-        if self.watch is None:  # From here on it is a sidecar's job, and only the workers tell how it went.
-            return pb.Plan(state=Report.STOPPED, text="has ended without a worker to watch")
-        if self._plan.state == Report.SUCCEEDED:
-            unknown = any(seen.exit.status_unknown for seen in self.watch.observed.seen.values())
-            return pb.Plan(state=Report.STOPPED, text="has ended: its status is unknown") if unknown else self._plan
-        return self._plan if self._plan.state == Report.STOPPED else policy.failure()
+            return plans.success(life.state.restarts)
+        if life.watch is None:  # From here on it is a sidecar's job, and only the workers tell how it went.
+            return plans.stop_without_status(Report.NO_WORKERS)
+        if plan.state == Report.SUCCEEDED:
+            unknown = any(seen.exit.status_unknown for seen in life.watch.observed.seen.values())
+            return plans.stop_without_status(Report.STATUS_UNKNOWN) if unknown else plans.success(life.state.restarts)
+        stopped = plan.state == Report.STOPPED
+        return plans.stop_without_status(Report.LAUNCHER) if stopped else plans.failure(Report.FAULT)
 
-    @staticmethod
-    def _ranks_of(node: Node, watch: Watch) -> Iterable[int]:
-        return watch.observed.layout.ranks_of(node.start.node_rank) if node.start else ()
+
+def _ranks_of(node: Node, watch: Watch) -> Iterable[int]:
+    return watch.observed.layout.ranks_of(node.start.node_rank) if node.start else ()
 
 
 def _has_moved_on(snapshot: Snapshot) -> bool:
@@ -159,7 +171,7 @@ def _offers(nodes: Iterable[Node]) -> list[tuple[Node, pb.Offer]]:
     return [(node, node.ready.offer) for node in nodes if node.available and node.ready and node.ready.offer.workers]
 
 
-def _world(nodes: Iterable[Node]) -> list[Node]:
+def _complete_world(nodes: Iterable[Node]) -> list[Node]:
     """Nodes whose offers hold each rank of one world once, in the order of their ranks."""
     worlds: dict[tuple[int, int], dict[int, tuple[Node, int]]] = defaultdict(dict)
     for node, offer in _offers(nodes):

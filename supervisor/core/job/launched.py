@@ -1,147 +1,161 @@
-"""A job whose workers our agents start: its quorum, its spares, and what becomes of it when a node leaves."""
+"""The policy for a job whose workers our agents start: its size, its spares, and what follows when a node leaves."""
 
 from __future__ import annotations
 
 import signal
 
-from nccl_supervisor.proto.text import count_text, plain, seconds_text
+from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
-from nccl_supervisor.supervisor.core.diagnosis.reasons import AllNodesLost
+from nccl_supervisor.supervisor.core.diagnosis.reasons import NodeLeft
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
-from nccl_supervisor.supervisor.core.job import policy
-from nccl_supervisor.supervisor.core.job.job import ENDED, Job
-from nccl_supervisor.supervisor.core.job.journal import change_of_members
-from nccl_supervisor.supervisor.core.job.quorum import TOGETHER_S, Quorum
+from nccl_supervisor.supervisor.core.job import phases, plans
+from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
+from nccl_supervisor.supervisor.core.job.policy import Policy
+from nccl_supervisor.supervisor.core.job.quorum import Quorum
 from nccl_supervisor.supervisor.core.job.roster import Node
+from nccl_supervisor.supervisor.core.wording import endings, job_log
 
-_SPARE = "the job has all its nodes, so this one waits as a spare"
 
+class LaunchedPolicy(Policy):
+    """We choose the members of each attempt, and the plan that ends an attempt may end the job."""
 
-class LaunchedJob(Job):
-    def __init__(
-        self, spec: pb.JobSpec, workers: int, now: float, unix_time: float, past: Report | None = None
-    ) -> None:
-        super().__init__(spec, workers, now, unix_time, past)
-        self._quorum = Quorum(spec, self.roster, now)
+    def __init__(self, life: Lifecycle) -> None:
+        super().__init__(life)
+        self._quorum = Quorum(life.spec, life.roster)
 
-    def _welcome(self, hello: pb.Hello, attempt: int, now: float) -> None:
-        super()._welcome(hello, attempt, now)
-        if hello.joined and self._adopted and len(self.roster.nodes) == 1:
-            self._quorum.regroup(now)
-
-    def _take_spare(self, node: Node, ready: pb.Ready) -> None:
-        if node.ready is None and self.state != Report.WAITING and len(self.roster.members) == self.spec.max_nodes:
-            self._post.say(_SPARE, [node])
-        super()._take_spare(node, ready)
-
-    def _leave(self, node: Node, now: float) -> None:
-        leaving, watch = node.leaving or pb.Leaving(), self._live_watch()
-        if node.start is None or self.state == Report.WAITING:
-            if node.hosts_supervisor or (len(self.roster.nodes) == 1 and self.state == Report.WAITING):
-                self._decide(policy.parting(node), final=True)
-                if watch:
-                    self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal or signal.SIGTERM)), now)
-            else:
-                self._post.dismiss(node, 1)
-                if leaving.reason:
-                    self._post.say(f"{plain(node.name)} has left the job: {plain(leaving.reason)}")
-        elif leaving.signal and watch:
-            self._decide(policy.parting(node), final=False)
-            self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=leaving.signal)), now)
-        elif watch:
-            node.blamed = True
-            self._act(self.roster.parting_verdict([node]), watch, now)
-
-    def _restart(self, now: float) -> None:
-        self._restart_freely("an operator has asked for it", now)
-
-    def _stop(self, now: float) -> None:
-        self._decide(policy.stop(by="an operator"), final=True)
-        if self._live_watch():
-            self._order_all(pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM)), now)
-
-    def _start_or_end(self, now: float) -> None:
-        overdue = now - self._state_since >= self.spec.join_timeout_s and self._quorum.count < self.spec.min_nodes
-        if self._plan.state not in ENDED and overdue:
-            reason = f"only {self._quorum.count_text} came in {seconds_text(self.spec.join_timeout_s)}"
-            self._decide(policy.failure(reason), final=True)
-        if self._plan.state in ENDED:
-            self._end(now)
-        elif now < self._deadline:
+    def start_or_end(self, now: float) -> None:
+        life, quorum = self._life, self._quorum
+        overdue = life.state.phase == phases.WAITING and now - life.phase_since >= life.spec.join_timeout_s
+        if overdue and not plans.is_ending(life.state.plan) and quorum.count < life.spec.min_nodes:
+            life.change_plan(plans.failure(Report.TOO_FEW_NODES, endings.too_few_nodes(quorum.count, life.spec)))
+        if plans.is_ending(life.state.plan):
+            life.end_job(now)
+        elif life.state.phase == phases.BACKOFF:
             return
-        elif self._quorum.is_reached(now, first=self.attempt is None):
-            self._choose_and_start(now)
-        elif self._journal.is_news(text := self._waiting_text(), now, self._state_since):
-            self._post.say(text)
+        elif quorum.is_reached(now, first=life.attempt is None):
+            self._start(now)
+        else:
+            self._say_waiting(self.waiting_text(), life.phase_since, now)
 
-    def _waiting_text(self) -> str:
-        return f"waiting to start: {self._quorum.count_text} have come"
+    def waiting_text(self) -> str:
+        return job_log.waiting_for_nodes(self._quorum.count, self._life.spec)
 
-    def _choose_and_start(self, now: float) -> None:
-        before, chosen = self.roster.members, self.roster.choose()
+    def defers_to_launcher(self, watch: Watch, now: float) -> bool:
+        return False
+
+    def act_on(self, verdict: Verdict, watch: Watch, now: float) -> None:
+        self._life.act_on(verdict, now)
+
+    def review_members(self, watch: Watch, now: float) -> None:
+        life = self._life
+        if (newcomers := self._quorum.newcomers(now)) and now >= life.held_until and watch.observed.is_steady:
+            life.out.say(job_log.restart_for_nodes(newcomers))
+            life.restart_without_fault(now)
+
+    def spares_wait_s(self) -> float:
+        return self._life.spec.join_timeout_s
+
+    def close_attempt(self, now: float) -> None:
+        life = self._life
+        members, leavers = life.roster.awaited, [node for node in life.roster.members if node.leaving]
+        signalled = any(node.leaving and node.leaving.signal for node in leavers)
+        if signalled and any(not node.leaving for node in members) and now < life.stopping_since + timeouts.TOGETHER_S:
+            return
+        if late := [node.name for node in members if not node.ready]:
+            life.change_plan(plans.failure(Report.NO_CONFIRMATION, endings.no_confirmation(late)))
+        elif self._may_all_be_training() and not life.state.plan.final:
+            life.change_plan(plans.all_nodes_lost())
+        for node in leavers:
+            if node.leaving and node.leaving.unfit and not node.blamed:
+                life.record(self._verdict_on([node]), Incident.NOTED, now)
+        if leavers and not life.state.plan.final:
+            self._part_with(leavers, now)
+        life.end_attempt(now, job_ends=plans.is_ending(life.state.plan))
+
+    def on_greeting(self, node: Node) -> None:
+        """The order in force says all."""
+
+    def on_spare(self, node: Node) -> None:
+        life = self._life
+        if life.state.phase not in phases.BETWEEN_ATTEMPTS and len(life.roster.members) == life.spec.max_nodes:
+            life.out.say(job_log.SPARE, [node])
+
+    def on_leaving(self, node: Node, now: float) -> None:
+        life, leaving = self._life, node.leaving or pb.Leaving()
+        between_attempts = life.state.phase in phases.BETWEEN_ATTEMPTS
+        if node.start is None or between_attempts:
+            if node.hosts_supervisor or (len(life.roster.nodes) == 1 and between_attempts):
+                self._end(plans.without(node.name, leaving), leaving.signal or signal.SIGTERM, now)
+            else:
+                life.out.dismiss(node, 1)
+                if leaving.reason:
+                    life.out.say(job_log.node_left(node.name, leaving.reason))
+        elif life.live_watch and leaving.signal:
+            # Whether the signal was meant for the whole job shows only when the workers have ended.
+            life.stop_workers(plans.stop_by_signal(leaving.signal, final=False), leaving.signal, now)
+        elif life.live_watch:
+            node.blamed = True
+            life.act_on(self._verdict_on([node]), now)
+
+    def restart(self, now: float) -> None:
+        life = self._life
+        life.out.say(job_log.RESTART_FOR_OPERATOR)
+        if life.journal.is_out_of_reach:  # The operator vouches that the members are down.
+            life.give_up_members(plans.restart(), now)
+        else:
+            life.restart_without_fault(now)
+
+    def stop(self, now: float) -> None:
+        self._end(plans.stop_by_operator(), signal.SIGTERM, now)
+
+    def _end(self, plan: pb.Plan, signal_number: int, now: float) -> None:
+        if self._life.live_watch:
+            self._life.stop_workers(plan, signal_number, now)
+        else:
+            self._life.change_plan(plan)
+
+    def _start(self, now: float) -> None:
+        life, chosen = self._life, self._quorum.choose()
+        before = life.roster.members
         assert chosen[0].ready is not None
         start = pb.Start(
             nodes=len(chosen),
-            world_size=len(chosen) * self.roster.workers,
+            world_size=len(chosen) * life.roster.workers,
             store=chosen[0].ready.store,
-            restarts=self._policy.restarts,
+            restarts=life.state.restarts,
         )
-        self._start(chosen, start, now)
-        if text := change_of_members(self._highest_attempt, before, chosen):
-            self._post.say(text)
-        self._post.say(_SPARE, [node for node in self.roster.spares if not before or node in before])
+        life.start_attempt(chosen, start, now)
+        old, new = {node.agent for node in before}, {node.agent for node in chosen}
+        if before and old != new:
+            came, went = [node for node in chosen if node.agent not in old], [n for n in before if n.agent not in new]
+            swapped = went and all(node.available and self._quorum.is_suspect(node) for node in went)
+            strikes = life.roster.strikes_against(went[0]) if swapped else 0
+            names = [node.name for node in came], [node.name for node in went]
+            life.out.say(job_log.new_members(life.state.attempt, len(chosen), *names, strikes))
+        life.out.say(job_log.SPARE, [node for node in life.roster.spares if not before or node.agent in old])
 
-    def _review_members(self, watch: Watch, now: float) -> None:
-        ranks = watch.observed
-        if len(ranks.lost_at) == len(self.roster.members):
-            self._mind_the_spares(watch, now)
-        elif (newcomers := self._quorum.newcomers(now)) and now >= self._held_until and ranks.is_steady:
-            self._restart_freely(f"{count_text(newcomers, 'node')} more can join", now)
+    def _may_all_be_training(self) -> bool:
+        """Nothing was wrong with the attempt, and no member has answered the order to end it."""
+        life = self._life
+        return life.state.ended_healthy and not any(n.fenced or n.ready or n.leaving for n in life.roster.members)
 
-    def _mind_the_spares(self, watch: Watch, now: float) -> None:
-        """Every member is lost, so no rank can tell us that it waits. Without spares there is nothing to decide."""
-        lost_s, spares = now - max(*watch.observed.lost_at.values(), self._held_until), self.roster.spares
-        if len(spares) >= self.spec.min_nodes and lost_s >= self.spec.node_timeout_s:
-            self._act(Verdict(Incident.NODE, sorted(watch.observed.seen), AllNodesLost(lost_s)), watch, now)
-        elif spares and lost_s >= max(self.spec.join_timeout_s, self.spec.node_timeout_s):
-            self._post.say("every node of the job is lost, and there are too few spares to go on", spares)
-            for node in spares:
-                self._post.dismiss(node, 1)
-
-    def _restart_freely(self, reason: str, now: float) -> None:
-        self._post.say(f"restarting, since {reason}. This uses none of --max-restarts.")
-        self._decide(self._policy.free_restart(), final=False)
-        self._order_all(pb.SupervisorMessage(fence=pb.Fence()), now)
-
-    def _finish_teardown(self, watch: Watch, now: float) -> None:
-        members = [node for node in self.roster.members if node.start]
-        if late := [plain(node.name) for node in members if not node.ready]:
-            reason = f"{', '.join(late[:3])} did not confirm that its workers have ended"
-            self._decide(policy.failure(reason), final=True)
-        leavers = [node for node in members if node.leaving]
-        signalled = any(node.leaving and node.leaving.signal for node in leavers)
-        if signalled and len(leavers) < len(members) and now < self._state_since + TOGETHER_S:
-            return
-        for node in leavers:
-            if node.leaving and node.leaving.unfit and not node.blamed:
-                self._record(self.roster.parting_verdict([node]), Incident.NONE, watch, now)
-        if leavers and not self._plan_is_final:
-            self._part_with(leavers, watch, now)
-        self._await_next_attempt(members, now)
-        if self._plan.state not in ENDED and (backoff_s := self._policy.backoff_s()):
-            self._deadline = now + backoff_s
-            self._post.say(f"attempts keep failing within a minute, so the next starts in {seconds_text(backoff_s)}")
-
-    def _part_with(self, leavers: list[Node], watch: Watch, now: float) -> None:
+    def _part_with(self, leavers: list[Node], now: float) -> None:
         """Go on without these nodes if the job can."""
-        stopped = self._plan.state == Report.STOPPED
-        meant_for_the_job = stopped and (len(leavers) == len(self.roster.members) or not self._policy.restart_left)
+        life = self._life
+        stopped = life.state.plan.state == Report.STOPPED
+        meant_for_the_job = stopped and (len(leavers) == len(life.roster.members) or not life.has_restart_left)
         if meant_for_the_job or not self._quorum.holds_without(leavers):
-            self._decide(policy.parting(leavers[0]), final=True)
+            life.change_plan(plans.without(leavers[0].name, leavers[0].leaving or pb.Leaving()))
             return
         if stopped:
-            self._judge(self.roster.parting_verdict(leavers), watch, now)
+            life.change_plan(life.charge(self._verdict_on(leavers), now))
         for node in leavers:
-            self._post.dismiss(node, 1)
+            life.out.dismiss(node, 1)
+
+    def _verdict_on(self, leavers: list[Node]) -> Verdict:
+        workers, leaving = self._life.roster.workers, leavers[0].leaving or pb.Leaving()
+        firsts = sorted((node.last_place or 0) * workers for node in leavers)
+        ranks = [rank for first in firsts for rank in range(first, first + workers)]
+        return Verdict(Incident.NODE, ranks, NodeLeft(leavers[0].name, leaving.signal, leaving.reason))

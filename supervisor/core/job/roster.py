@@ -1,53 +1,59 @@
-"""The nodes of a job: who may join, who has a place in the attempt, and who waits as a spare."""
+"""The nodes of a job: who has a place in the attempt, who waits as a spare, and who has been blamed."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from nccl_supervisor.proto.text import plain
-from nccl_supervisor.proto.transport import MAX_NODES
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
-from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core.diagnosis.reasons import NodeLeft
-from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
-from nccl_supervisor.supervisor.core.events import RefusedError
+from nccl_supervisor.proto.v1.job_state_pb2 import Member, Strikes
 from nccl_supervisor.supervisor.core.layout import Layout
 
-STRIKES_TO_SWAP = 2
+_MAX_STRUCK_NODES = 128
 
 
 @dataclass(eq=False)
 class Node:
-    agent: str  # Empty for a member that a new supervisor has yet to hear from.
+    """What one agent has told us, and its part in the attempt."""
+
+    agent: str  # Empty for a member of which a new supervisor knows only the place.
     name: str
     arrived_at: float
     wants_report: bool = False
+    keeps_state: bool = False
     hosts_supervisor: bool = False
     sidecar: bool = False
     wanted_place: int | None = None
-    start: pb.Start | None = None  # Set while it is a member of the current attempt.
-    last_place: int | None = None
+    last_run: tuple[int, pb.Start] | None = None  # The attempt that it runs or last ran, as far as we know.
+    start: pb.Start | None = None  # Set while it is a member that has not been written off.
+    last_place: int | None = None  # In the current attempt, or between attempts in the last.
     ready: pb.Ready | None = None  # Set while it runs nothing.
     fenced: bool = False
     lost_at: float | None = None
     leaving: pb.Leaving | None = None
     blamed: bool = False  # Its leaving has an incident.
-    strikes: int = 0  # Hardware-like faults that it has been blamed for.
+    finished: bool = False  # Its ranks and its launcher have ended, while other nodes train on.
 
     @property
     def available(self) -> bool:
         return self.ready is not None and self.lost_at is None and self.leaving is None
 
+    def place_in(self, attempt: pb.Start) -> int | None:
+        """By its own account."""
+        return self.last_run[1].node_rank if self.last_run and self.last_run[1].id == attempt.id else None
+
 
 class Roster:
-    def __init__(self, spec: pb.JobSpec, workers: int) -> None:
-        self._spec = spec
-        self.workers = workers  # On each node, unless the job is escorted.
+    """The nodes that are connected or still awaited, the members by place, and the strikes against any node."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers  # On each node, unless another launcher starts them.
         self.host_node = ""  # Whose launcher hosts the supervisor.
         self.nodes: dict[str, Node] = {}  # By agent, in the order of their arrival.
-        self.members: list[Node] = []  # By place. After a teardown, those of the last attempt.
+        self.members: list[Node] = []  # By place. Between attempts, those of the last.
+        self.strikes: dict[str, Strikes] = {}  # By agent. They outlast its Node.
+        self.changes = 0  # To what a JobState holds of the members.
+        self._places: dict[str, int] = {}  # By agent.
 
     @property
     def connected(self) -> list[Node]:
@@ -57,16 +63,28 @@ class Roster:
     def spares(self) -> list[Node]:
         return [node for node in self.nodes.values() if node.start is None and node.available]
 
-    def admit(self, hello: pb.Hello, now: float) -> Node:
+    @property
+    def awaited(self) -> list[Node]:
+        """The members that have not been written off."""
+        return [node for node in self.members if node.start]
+
+    def admit(self, hello: pb.Hello, attempt: int, now: float) -> Node:
         if hello.agent_id not in self.nodes:
-            self._check(hello)
-            wanted = hello.node_rank if hello.HasField("node_rank") else None
             self.nodes[hello.agent_id] = Node(
-                hello.agent_id, hello.node, now, hello.wants_report, hello.hosts_supervisor, hello.sidecar, wanted
+                hello.agent_id,
+                hello.node,
+                now,
+                wants_report=hello.wants_report,
+                hosts_supervisor=hello.hosts_supervisor,
+                sidecar=hello.sidecar,
+                wanted_place=hello.node_rank if hello.HasField("node_rank") else None,
             )
             self.host_node = hello.node if hello.hosts_supervisor else self.host_node
-        self.nodes[hello.agent_id].lost_at = None
-        return self.nodes[hello.agent_id]
+        node = self.nodes[hello.agent_id]
+        node.keeps_state = hello.keeps_state  # A sidecar may have been upgraded.
+        node.lost_at, node.ready = None, None  # It says next whether it is ready.
+        node.last_run = (attempt, hello.start) if hello.HasField("start") else None
+        return node
 
     def remove(self, node: Node) -> None:
         if self.nodes.get(node.agent) is node:  # Its agent may have come back as a new node since.
@@ -74,85 +92,73 @@ class Roster:
 
     def write_off(self, node: Node) -> None:
         """If it returns, it is a stranger with an old attempt to end."""
+        self.changes += node.start is not None
         node.start = None
         self.remove(node)
 
-    def parting_verdict(self, nodes: list[Node]) -> Verdict:
-        firsts = sorted(node.start.first_rank for node in nodes if node.start)
-        ranks = [rank for first in firsts for rank in range(first, first + self.workers)]
-        leaving = nodes[0].leaving or pb.Leaving()
-        return Verdict(Incident.NODE, ranks, NodeLeft(nodes[0].name, leaving.signal, leaving.reason))
+    def note_finished(self, node: Node) -> None:
+        node.ready, node.finished = pb.Ready(), True
+        self.changes += 1
 
-    def expect(self, start: pb.Start, now: float) -> None:
-        """Make room for the members of an attempt that an earlier supervisor started."""
-        for node in self.members:
-            node.start = None
-        self.members = []
-        for place, own in enumerate(_starts(start)):
-            self.members.append(Node("", f"node {place}", now, start=own, last_place=place, lost_at=now))
+    def strike(self, node: Node) -> None:
+        record = self.strikes.pop(node.agent, None) or Strikes(agent=node.agent, name=node.name)
+        record.count += 1
+        self.strikes[node.agent] = record
+        if len(self.strikes) > _MAX_STRUCK_NODES:
+            del self.strikes[next(iter(self.strikes))]
 
-    def claim(self, node: Node, start: pb.Start) -> bool:
-        """Give a node back the place that it says it has, if that is one of this attempt's and is free."""
-        holder = self.members[start.node_rank] if start.node_rank < len(self.members) else None
-        if holder is None or holder.agent or holder.start is None or holder.start.id != start.id:
-            return False
-        node.start, node.last_place, self.members[start.node_rank] = holder.start, start.node_rank, node
-        return True
-
-    def choose(self) -> list[Node]:
-        """The members of the next attempt, by place. A node keeps its ranks unless the job shrinks below them."""
-        available = [node for node in self.nodes.values() if node.available]
-        # Members before spares, except those with strikes against them: they stay only if nobody else can.
-        available.sort(key=lambda node: (node.strikes >= STRIKES_TO_SWAP, node.last_place is None))
-        sound = sum(node.strikes < STRIKES_TO_SWAP for node in available)
-        chosen = available[: max(min(sound, self._spec.max_nodes), len(self.members), self._spec.min_nodes)]
-        places: dict[int, Node] = {}
-        for attribute in ("wanted_place", "last_place"):
-            seated = set(places.values())
-            for node in chosen:
-                if node not in seated and (place := getattr(node, attribute)) is not None:
-                    places.setdefault(place, node)
-        free, seated = (place for place in itertools.count() if place not in places), set(places.values())
-        # By name, as under torchrun: neighbours by name tend to share a switch, and neighbours by rank talk most.
-        by_name = sorted(chosen, key=lambda node: node.name)
-        places.update({next(free): node for node in by_name if node not in seated})
-        # Those beyond the end fill the gaps, so that the others keep their ranks.
-        beyond = (places[place] for place in sorted(places) if place >= len(chosen))
-        return [places.get(place) or next(beyond) for place in range(len(chosen))]
+    def strikes_against(self, node: Node) -> int:
+        """A new agent takes on the strikes of those that have gone from its machine."""
+        return sum(
+            record.count
+            for agent, record in self.strikes.items()
+            if agent == node.agent or (record.name == node.name and agent not in self.nodes)
+        )
 
     def seat(self, chosen: list[Node], start: pb.Start) -> None:
+        self._set_members(chosen)
+        for node, own in zip(chosen, _starts(start), strict=True):
+            node.start, node.last_place = own, own.node_rank
+            node.ready, node.fenced, node.blamed = None, False, False
+
+    def describe_members(self) -> Iterator[Member]:
+        for place, node in enumerate(self.members):
+            marks = {"blamed": node.blamed, "written_off": node.start is None, "finished": node.finished}
+            yield Member(place=place, agent=node.agent, name=node.name, leaving=node.leaving, **marks)
+
+    def restore_members(self, start: pb.Start, described: Iterable[Member], now: float) -> None:
+        """Takes the members from an earlier supervisor's state. Each counts as lost until it claims its place."""
+        known, members = {member.place: member for member in described}, []
+        for place, own in enumerate(_starts(start)):
+            member = known.get(place) or Member(name=f"node {place}")
+            node = Node(member.agent, member.name, now, last_place=place, blamed=member.blamed, lost_at=now)
+            node.start = None if member.written_off else own
+            node.leaving = member.leaving if member.HasField("leaving") else None
+            if member.finished:
+                node.lost_at = None
+                self.note_finished(node)
+            members.append(node)
+        self._set_members(members)
+        for node in list(self.nodes.values()):
+            self.claim(node, start)
+            if node.start is None and node.lost_at is not None:
+                self.remove(node)
+
+    def claim(self, node: Node, attempt: pb.Start) -> None:
+        """Gives a node its place in the attempt, if it has one that is still open."""
+        place = self._places.get(node.agent, node.place_in(attempt))
+        if place is None or place >= len(self.members):
+            return
+        node.last_place, holder = place, self.members[place]
+        if holder.start and holder.agent in ("", node.agent):
+            node.start, node.leaving, node.blamed = holder.start, node.leaving or holder.leaving, holder.blamed
+            self.members[place], self._places[node.agent] = node, place
+
+    def _set_members(self, members: list[Node]) -> None:
         for node in self.nodes.values():
             node.start = node.last_place = None
-        self.members = chosen
-        for node, own in zip(chosen, _starts(start), strict=True):
-            node.start, node.last_place, node.ready, node.fenced = own, own.node_rank, None, False
-
-    def _check(self, hello: pb.Hello) -> None:
-        ours, theirs = self._spec, hello.job
-        if theirs.escorted != ours.escorted:
-            commands = ("`supervisor run`", "`supervisor agent`")
-            raise RefusedError(
-                f"job {ours.name} runs under {commands[ours.escorted]}, and this node under "
-                f"{commands[theirs.escorted]}. Give one of them another --job."
-            )
-        shapes = {
-            "--nnodes": (_nodes_text(theirs), _nodes_text(ours)),
-            "--nproc-per-node": (hello.workers, self.workers),
-            "--max-restarts": (theirs.max_restarts, ours.max_restarts),
-        }
-        for flag, (given, known) in shapes.items():
-            if given != known and not ours.escorted:
-                raise RefusedError(
-                    f"this node has {flag}={given}, but job {ours.name} has {flag}={known}. Give all the same."
-                )
-        if len(self.nodes) >= MAX_NODES:
-            raise RefusedError(f"job {ours.name} already has {MAX_NODES} nodes, which is the limit")
-        if hello.HasField("node_rank") and not hello.joined:
-            rivals = (node for node in self.nodes.values() if node.wanted_place == hello.node_rank)
-            if rival := next((node for node in rivals if node.lost_at is None and node.leaving is None), None):
-                raise RefusedError(
-                    f"{plain(rival.name)} already has --node-rank={hello.node_rank}. Give each node its own."
-                )
+        self.members = members
+        self._places = {node.agent: place for place, node in enumerate(members) if node.agent}
 
 
 def _starts(common: pb.Start) -> Iterator[pb.Start]:
@@ -163,7 +169,3 @@ def _starts(common: pb.Start) -> Iterator[pb.Start]:
         start.CopyFrom(common)
         start.node_rank, start.first_rank = place, layout.ranks_of(place).start
         yield start
-
-
-def _nodes_text(spec: pb.JobSpec) -> str:
-    return str(spec.min_nodes) if spec.min_nodes == spec.max_nodes else f"{spec.min_nodes}:{spec.max_nodes}"

@@ -17,7 +17,9 @@ from typing import NamedTuple, TypeVar
 
 from google.protobuf.message import DecodeError
 
+from nccl_supervisor.proto.v1.job_state_pb2 import SavedState
 from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.proto.v1.supervisor_pb2 import StateCopy
 from nccl_supervisor.supervisor.server.storage.old_history import OldHistory, UnreadableError
 
 MAX_JOBS = 100
@@ -57,7 +59,7 @@ class History:
         self.path = state_folder / "history"
         self._old = OldHistory(state_folder / "history.db")
 
-    def save(self, report: Report) -> None:
+    def save(self, report: Report, state: StateCopy | None = None) -> None:
         with self._explained("write"):
             for folder in (self.path.parent, self.path):  # Evidence holds source lines and exception texts.
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -65,8 +67,22 @@ class History:
             saved_ns = max([time.time_ns(), *(entry.saved_ns + 1 for entry in self._entries())])
             stem = f"{_label(report.job)}+{_label(report.id)}+{max(int(report.started_at * 1e6), 0)}+{saved_ns}"
             # As protobuf bytes, so a field added later needs no migration.
-            _write_whole(self.path / f"{stem}.pb", report.SerializeToString())
+            _write_whole(
+                self.path / f"{stem}.pb", report.SerializeToString() + SavedState(state=state).SerializeToString()
+            )
             self._prune()
+
+    def latest_with_state(self, job_id: str) -> tuple[Report, StateCopy | None] | None:
+        """The state is there if the job had not ended, and a release that keeps one saved it."""
+
+        def read() -> tuple[Report, StateCopy | None] | None:
+            entry = next((entry for entry in self._jobs() if entry.id == _label(job_id)), None)
+            return self._read_with_state(entry) if entry else None
+
+        found = self._reading(read)
+        if found and found[1]:
+            return found
+        return (report, None) if (report := self.latest(job_id)) else None
 
     def latest(self, job: str = "") -> Report | None:
         """The newest job of this name or id, or the newest of all."""
@@ -96,10 +112,15 @@ class History:
         return self._read(entry).job if entry.name.startswith(_HASHED) else entry.name
 
     def _read(self, entry: _Entry) -> Report:
+        return self._read_with_state(entry)[0]
+
+    def _read_with_state(self, entry: _Entry) -> tuple[Report, StateCopy | None]:
         path = self.path / entry.file_name
         with contextlib.suppress(DecodeError):
-            if _label((report := Report.FromString(path.read_bytes())).id) == entry.id:
-                return report
+            report, saved = Report.FromString(content := path.read_bytes()), SavedState.FromString(content)
+            if _label(report.id) == entry.id:
+                report.DiscardUnknownFields()
+                return report, saved.state if saved.HasField("state") else None
         raise HistoryError(f"cannot read the history in {path}: the file is damaged")
 
     def _reading(self, read: Callable[[], _T]) -> _T:

@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-
-from nccl_supervisor.proto.v1.report_pb2 import Report
+from typing import Generic, Protocol, TypeVar
 
 _RETRY_S = 5.0
 
 
-class Saver:
+class _OfOneJob(Protocol):
+    """A report, or something that holds one."""
+
+    @property
+    def id(self) -> str: ...
+
+
+_Entry = TypeVar("_Entry", bound=_OfOneJob)
+
+
+class Saver(Generic[_Entry]):
     """Only the newest report of each job is written. One that fails is tried again until a newer one comes."""
 
-    def __init__(self, write: Callable[[Report], None], warn: Callable[[str], None]) -> None:
+    def __init__(self, write: Callable[[_Entry], None], warn: Callable[[str], None]) -> None:
         self._write = write
         self._warn = warn
         self._changed = threading.Condition()
-        self._pending: dict[str, Report] = {}
-        self._failed: dict[str, Report] = {}
+        self._pending: dict[str, _Entry] = {}
+        self._failed: dict[str, _Entry] = {}
         self._writing = self._has_warned = False
         threading.Thread(target=self._run, name="saver", daemon=True).start()
 
-    def save(self, report: Report) -> None:
+    def save(self, report: _Entry) -> None:
         with self._changed:
             self._pending[report.id] = report
             self._changed.notify_all()

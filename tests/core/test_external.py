@@ -8,7 +8,7 @@ from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.supervisor.core.events import Heard, Lost, Ordered, RefusedError, Send, Tick
-from nccl_supervisor.supervisor.core.job.external import ExternalJob
+from nccl_supervisor.supervisor.core.job.job import Job
 from support.cluster import named
 
 
@@ -16,7 +16,7 @@ class Story:
     def __init__(self, *nodes):
         self.spec = pb.JobSpec(id="1", name="job", escorted=True, min_nodes=1, max_nodes=99, shutdown_timeout_s=30)
         self.spec.node_timeout_s = 30
-        self.now, self.job, self.heard = 0.0, ExternalJob(self.spec, 1, 0.0, 0.0), {}
+        self.now, self.job, self.heard = 0.0, Job(self.spec, 1, 0.0, 0.0), {}
         self._serials = itertools.count(1)
         for node in nodes:
             self.join(node)

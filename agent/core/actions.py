@@ -1,0 +1,118 @@
+"""What the node's core asks of the runtime. Each of the first five replaces any of them that is still under way."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.report_pb2 import Report
+
+
+@dataclass(frozen=True)
+class StartWorkers:
+    """Begin an attempt: start its workers, or take those that another launcher has started."""
+
+    attempt: int
+    start: pb.Start
+
+
+@dataclass(frozen=True)
+class FenceWorkers:
+    """Stop user code in every worker, after any save under way. Answered by `Fenced`."""
+
+
+@dataclass(frozen=True)
+class EndWorkers:
+    """Kill the workers. Answered by `BecameReady`, like the next two."""
+
+    order: pb.Teardown
+
+
+@dataclass(frozen=True)
+class StopWorkers:
+    """Let the workers end in their own time, and then kill what is left."""
+
+    signal: int  # 0 if another launcher has signalled them.
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """Fence and kill the workers, with no word from a supervisor."""
+
+    reason: str
+    abort: bool
+
+
+@dataclass(frozen=True)
+class SignalLauncher:
+    """Pass an operator's stop to the launcher that this agent has started."""
+
+    signal: int
+
+
+@dataclass(frozen=True)
+class LookAtRanks:
+    """Answered by `Looked`."""
+
+    request: pb.LookRequest
+
+
+@dataclass(frozen=True)
+class AskRas:
+    """Answered by `RasAnswered`."""
+
+
+@dataclass(frozen=True)
+class ObserveRanks:
+    """Answered at once by `Observed`, with every rank."""
+
+    whole: bool = False  # With what has been sent before, such as last words.
+
+
+@dataclass(frozen=True)
+class Send:
+    """A message for the supervisor. It is dropped while there is no stream."""
+
+    message: pb.AgentMessage
+
+
+@dataclass(frozen=True)
+class Show:
+    """Text for the log."""
+
+    notice: pb.Notice
+
+
+@dataclass(frozen=True)
+class WriteReport:
+    """For `--report`."""
+
+    report: Report
+
+
+@dataclass(frozen=True)
+class Exit:
+    """This node's part in the job is over."""
+
+    status: int
+
+
+Action = (
+    StartWorkers
+    | FenceWorkers
+    | EndWorkers
+    | StopWorkers
+    | GiveUp
+    | SignalLauncher
+    | LookAtRanks
+    | AskRas
+    | ObserveRanks
+    | Send
+    | Show
+    | WriteReport
+    | Exit
+)
+
+
+def say(text: str) -> Show:
+    return Show(pb.Notice(text=text))

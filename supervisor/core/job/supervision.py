@@ -1,0 +1,112 @@
+"""What a job does while its attempt runs: it sends the watch's questions, and acts on what the watch concludes."""
+
+from __future__ import annotations
+
+from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
+from nccl_supervisor.supervisor.core.diagnosis.reasons import AllNodesLost, NodeGaveUp
+from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
+from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
+from nccl_supervisor.supervisor.core.job import phases, plans
+from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
+from nccl_supervisor.supervisor.core.job.policy import Policy
+from nccl_supervisor.supervisor.core.job.publisher import Publisher
+from nccl_supervisor.supervisor.core.job.roster import Node
+from nccl_supervisor.supervisor.core.rules import mismatch
+from nccl_supervisor.supervisor.core.wording import job_log
+from nccl_supervisor.supervisor.core.wording.verdicts import notice_text
+
+_RANKS_SWEPT_PER_S = 40_000
+
+
+class Supervision:
+    """Joins the watch to the Lifecycle. It remembers only when it may next go through all ranks, and what it said."""
+
+    def __init__(self, life: Lifecycle, policy: Policy, publisher: Publisher) -> None:
+        self._life = life
+        self._policy = policy
+        self._publisher = publisher
+        self._next_sweep_at = 0.0
+        self._told_of_blocking_wait = False
+
+    def wake_times(self, watch: Watch) -> list[float]:
+        return [watch.wake_at(), *([self._next_sweep_at] if watch.observed.changed else [])]
+
+    def step(self, watch: Watch, now: float) -> None:
+        life, ranks = self._life, watch.observed
+        all_lost = len(ranks.lost_at) == len(life.roster.members)
+        if not all_lost:
+            self._note_in_reach()
+        if self._policy.defers_to_launcher(watch, now):
+            return
+        step = watch.step(now)
+        life.state.had_pause |= ranks.had_pause
+        if ranks.changed and (now >= self._next_sweep_at or not ranks.running):
+            self._sweep(ranks, now)
+        if step.round:
+            looked_at = (life.roster.members[place] for place in step.round.places)
+            life.out.send(looked_at, pb.SupervisorMessage(look=step.round.request))
+        if step.ask_ras is not None:
+            life.out.send([life.roster.members[step.ask_ras]], pb.SupervisorMessage(ask_ras=pb.AskRas()))
+        for notice in step.notices:
+            life.out.say(notice_text(notice, watch.snapshot(now)))
+        if step.straggler:
+            life.record(step.straggler, Incident.NOTED, now)
+        if step.verdict:
+            self._policy.act_on(step.verdict, watch, now)
+        elif not ranks.running and not ranks.failed:
+            self._finish(watch, now)
+        else:
+            self._policy.review_members(watch, now)
+            if all_lost and life.live_watch:
+                self._wait_for_lost_members(ranks, now)
+
+    def act_on_giving_up(self, node: Node, watch: Watch, now: float) -> None:
+        assert node.ready is not None
+        self._note_in_reach()
+        self._policy.act_on(Verdict(Incident.UNKNOWN, [], NodeGaveUp(node.name, node.ready.gave_up)), watch, now)
+
+    def _sweep(self, ranks: ObservedRanks, now: float) -> None:
+        """Takes every rank, so a large job does it less often."""
+        life = self._life
+        ranks.changed, self._publisher.report_is_stale = False, True
+        self._next_sweep_at = now + len(ranks.seen) / _RANKS_SWEPT_PER_S
+        if life.state.phase == phases.STARTING and all(seen.pid for seen in ranks.seen.values()):
+            life.note_workers_started(now)
+        if all(map(ranks.has_trained, ranks.seen)) and (recovered := life.journal.note_training(now)):
+            life.out.say(job_log.outcome(life.state.attempt, recovered))
+        modes = (seen.heartbeat.error_handling for seen in ranks.seen.values())
+        if not self._told_of_blocking_wait and "blocking wait" in modes:
+            self._told_of_blocking_wait = True
+            life.out.say(job_log.BLOCKING_WAIT)
+
+    def _finish(self, watch: Watch, now: float) -> None:
+        life = self._life
+        if careless := [rank for rank, look in watch.observed.looks.items() if look.ending.left_groups_open]:
+            life.out.say(job_log.groups_left_open(careless))
+        if clash := mismatch.find_in_last_words(watch.snapshot(now)):
+            life.record(clash, Incident.NOTED, now)
+        life.clear_workers(plans.success(life.state.restarts), now)
+
+    def _note_in_reach(self) -> None:
+        life = self._life
+        life.journal.timeline.all_lost_at = None
+        if incident := life.journal.note_reached_again():
+            life.out.say(job_log.outcome(life.state.attempt, incident))
+
+    def _wait_for_lost_members(self, ranks: ObservedRanks, now: float) -> None:
+        """They may all be training. Spares that took over would write the same checkpoints, so none does."""
+        life, journal = self._life, self._life.journal
+        lost_at = max(ranks.lost_at.values())
+        lost_s = now - max(lost_at, life.held_until)
+        if not journal.is_out_of_reach:
+            journal.timeline.all_lost_at = lost_at
+            if lost_s < life.spec.node_timeout_s:
+                return
+            verdict = Verdict(Incident.NODE, sorted(ranks.seen), AllNodesLost(now - lost_at))
+            life.record(verdict, Incident.OUT_OF_REACH, now)
+            if not life.spec.escorted:
+                life.out.say(job_log.spares_hold_back(life.spec))
+        if lost_s >= max(life.spec.node_timeout_s, self._policy.spares_wait_s() if life.roster.connected else 0.0):
+            life.give_up_members(plans.all_nodes_lost(), now)

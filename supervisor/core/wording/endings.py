@@ -1,0 +1,84 @@
+"""The words for how a job has ended, and for what was done about an incident."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nccl_supervisor.proto.text import count_text, plain, seconds_text, signal_text
+from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
+from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Plan
+
+ALL_NODES_LOST = "no node of the job can be reached"
+REACHED_AGAIN = "the nodes were reached again, and the job went on"
+
+_ENDINGS = {
+    Report.OPERATOR: "was stopped by an operator",
+    Report.NO_WORKERS: "has ended without a worker to watch",
+    Report.STATUS_UNKNOWN: "has ended: its status is unknown",
+}
+_NOTED = {
+    Incident.STRAGGLER: "training goes on",
+    Incident.NODE: "it takes no part in the next attempt",
+    Incident.MISMATCH: "it returned without an error and the job has finished, so its results may be wrong",
+}
+
+
+def ending(plan: Plan) -> str:
+    """To follow the job's name in a sentence."""
+    match plan.cause:
+        case Report.FINISHED:
+            return "succeeded" + (f" after {count_text(plan.restarts, 'restart')}" if plan.restarts else "")
+        case Report.SIGNAL:
+            return f"was stopped by {signal_text(plan.exit_status - 128)}"
+        case Report.LAUNCHER:
+            return f"failed with status {plan.exit_status}" if plan.exit_status else "was stopped by its launcher"
+    return _ENDINGS.get(plan.cause) or (f"failed: {plan.reason}" if plan.reason else "failed")
+
+
+def too_few_nodes(present: int, spec: JobSpec) -> str:
+    return f"only {present} of {spec.min_nodes} nodes came in {seconds_text(spec.join_timeout_s)}"
+
+
+def node_left(name: str, why: str) -> str:
+    return f"{plain(name)}: {plain(why)}"
+
+
+def no_confirmation(names: Sequence[str]) -> str:
+    return f"{plain(', '.join(names[:3]))} did not confirm that its workers have ended"
+
+
+def first_outcome(incident: Incident, spec: JobSpec, restarts: int) -> str:
+    """For any result that an incident can begin with."""
+    match incident.result:
+        case Incident.RESTARTING:
+            return f"restarting ({restarts} of {spec.max_restarts})"
+        case Incident.TRAINING_WAS_OVER:
+            returned = "every script had" if incident.action == Incident.NONE else "not every script is known to have"
+            return f"ended the job without a restart; {returned} returned"
+        case Incident.OUT_OF_REACH:
+            return "nothing was ended or started, since those nodes may still be training"
+        case Incident.NO_RESTART_LEFT:
+            return _no_restart_left(spec)
+    return _NOTED[incident.kind]
+
+
+def restarted(spec: JobSpec, restarts: int, *, aborted: int, killed: int) -> str:
+    how, count = ("aborted", aborted) if aborted else ("killed", killed)
+    ended = f"{how} {count_text(count, 'rank')} and " if count else ""
+    return f"{ended}restarted ({restarts} of {spec.max_restarts})"
+
+
+def recovered(incident: Incident) -> str:
+    return f"{incident.outcome}; training again after {seconds_text(incident.recovery_s)}"
+
+
+def not_restarted(plan: Plan) -> str:
+    return f"not restarted: the job {plan.text}"
+
+
+def _no_restart_left(spec: JobSpec) -> str:
+    if spec.escorted:
+        return "ended the workers; their launcher has no restart left"
+    if spec.max_restarts:
+        return f"no restart is left (--max-restarts={spec.max_restarts})"
+    return "not restarted: --max-restarts is 0. Raise it if the script resumes from a checkpoint."
