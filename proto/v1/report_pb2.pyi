@@ -302,7 +302,7 @@ class RankStatus(google.protobuf.message.Message):
         UNWATCHED: RankStatus._State.ValueType  # 0
         """ncclext has not attached, so only the exit status counts."""
         STARTING: RankStatus._State.ValueType  # 1
-        """No group yet."""
+        """No group yet, or the attempt has only just begun and ncclext has yet to attach."""
         RUNNING: RankStatus._State.ValueType  # 2
         WAITING: RankStatus._State.ValueType  # 3
         SILENT: RankStatus._State.ValueType  # 4
@@ -314,7 +314,7 @@ class RankStatus(google.protobuf.message.Message):
         ENDING: RankStatus._State.ValueType  # 7
         """The script is over and the interpreter is shutting down."""
         EXITED: RankStatus._State.ValueType  # 8
-        """With status 0."""
+        """With status 0, unless `status_unknown` is set."""
         CRASHED: RankStatus._State.ValueType  # 9
         KILLED: RankStatus._State.ValueType  # 10
         """By the supervisor or by a stop."""
@@ -325,7 +325,7 @@ class RankStatus(google.protobuf.message.Message):
     UNWATCHED: RankStatus.State.ValueType  # 0
     """ncclext has not attached, so only the exit status counts."""
     STARTING: RankStatus.State.ValueType  # 1
-    """No group yet."""
+    """No group yet, or the attempt has only just begun and ncclext has yet to attach."""
     RUNNING: RankStatus.State.ValueType  # 2
     WAITING: RankStatus.State.ValueType  # 3
     SILENT: RankStatus.State.ValueType  # 4
@@ -337,7 +337,7 @@ class RankStatus(google.protobuf.message.Message):
     ENDING: RankStatus.State.ValueType  # 7
     """The script is over and the interpreter is shutting down."""
     EXITED: RankStatus.State.ValueType  # 8
-    """With status 0."""
+    """With status 0, unless `status_unknown` is set."""
     CRASHED: RankStatus.State.ValueType  # 9
     KILLED: RankStatus.State.ValueType  # 10
     """By the supervisor or by a stop."""
@@ -353,13 +353,18 @@ class RankStatus(google.protobuf.message.Message):
     WAITS_FOR_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
     EXIT_STATUS_FIELD_NUMBER: builtins.int
+    STATUS_UNKNOWN_FIELD_NUMBER: builtins.int
     rank: builtins.int
     node: builtins.str
     pid: builtins.int
     state: global___RankStatus.State.ValueType
     collectives_per_s: builtins.float
     exit_status: builtins.int
-    """The exit status, or minus the signal's number. Unset if the rank raised an exception and was then killed."""
+    """The exit status, or minus the signal's number. Unset if it is unknown, or if the rank raised an exception and was
+    then killed.
+    """
+    status_unknown: builtins.bool
+    """The process has ended, and its agent could not learn how. That happens under a sidecar."""
     @property
     def last_collective(self) -> nccl_supervisor.proto.v1.observation_pb2.Collective:
         """As of the last look, like `waits_for` and `site`. A status call takes a fresh one."""
@@ -382,9 +387,10 @@ class RankStatus(google.protobuf.message.Message):
         waits_for: collections.abc.Iterable[builtins.int] | None = ...,
         site: nccl_supervisor.proto.v1.observation_pb2.Frame | None = ...,
         exit_status: builtins.int | None = ...,
+        status_unknown: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "last_collective", b"last_collective", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "collectives_per_s", b"collectives_per_s", "exit_status", b"exit_status", "last_collective", b"last_collective", "node", b"node", "pid", b"pid", "rank", b"rank", "site", b"site", "state", b"state", "waits_for", b"waits_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "collectives_per_s", b"collectives_per_s", "exit_status", b"exit_status", "last_collective", b"last_collective", "node", b"node", "pid", b"pid", "rank", b"rank", "site", b"site", "state", b"state", "status_unknown", b"status_unknown", "waits_for", b"waits_for"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___RankStatus = RankStatus

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 
 from nccl_supervisor.proto.text import blind_spot_text
-from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat, Look, RankObservation
+from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, Look, RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Evidence, Incident, RankStatus, Report, UnwatchedGroups
 from nccl_supervisor.supervisor.core.diagnosis.diagnose import Diagnosis
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
@@ -20,17 +20,23 @@ MAX_EVIDENCE_BYTES = 4 << 20  # For all of a job's incidents together.
 _MAX_WAITS_FOR = 16
 _MAX_BLIND_SPOTS = 8
 _MAX_BLIND_GROUPS = 8
+# How long a new rank reads as starting without a heartbeat. It is over before the agent logs "not watching".
+_ATTACH_S = 8.0
 
 _PHASES = {Heartbeat.STARTING: RankStatus.STARTING, Heartbeat.ENDED: RankStatus.ENDING}
 
 
 def add_ranks(report: Report, ranks: ObservedRanks, diagnosis: Diagnosis | None, killed: set[int]) -> None:
+    """The report must already have its `attempts`, `updated_at` and `escorted`."""
+    just_begun = bool(report.attempts) and report.updated_at - report.attempts[-1].started_at < _ATTACH_S
     for rank, seen in ranks.seen.items():
         rate = round(seen.collectives_per_s, 2)
         status = report.ranks.add(rank=rank, node=ranks.node_of(rank), pid=seen.pid, collectives_per_s=rate)
         if (look := ranks.looks.get(rank)) and look.collectives:
             status.last_collective.CopyFrom(look.collectives[-1])
-        if rank not in ranks.running and not _killed_after_raising(seen, ranks.looks.get(rank)):
+        if seen.exit.status_unknown:
+            status.status_unknown = True
+        elif rank not in ranks.running and not _killed_after_raising(seen, ranks.looks.get(rank)):
             status.exit_status = seen.exit.status
         view = diagnosis.snapshot.ranks[rank] if diagnosis and rank in ranks.running else None
         # A large job is looked at in a sample. Of the other ranks the heartbeat is all that we have.
@@ -42,8 +48,18 @@ def add_ranks(report: Report, ranks: ObservedRanks, diagnosis: Diagnosis | None,
             waiting = bool(waits)
             if site := view.site:
                 status.site.CopyFrom(site)
-        lost = bool(ranks.lost_at) and ranks.is_lost(rank)
-        status.state = RankStatus.UNREACHABLE if lost else _state(seen, view, waiting=waiting, killed=rank in killed)
+        if seen.silent and seen.dumped_site.file:  # It holds the GIL, so it answers no look.
+            status.site.CopyFrom(seen.dumped_site)
+        if ranks.lost_at and ranks.is_lost(rank):
+            status.state = RankStatus.UNREACHABLE
+        elif seen.HasField("exit"):
+            status.state = _ended_state(seen.exit, killed=rank in killed)
+        elif seen.HasField("heartbeat"):
+            status.state = _watched_state(seen, view, waiting=waiting)
+        else:
+            # Another launcher's worker has no pid for us until it attaches, which it may never do.
+            may_attach = just_begun or not (seen.pid or report.escorted)
+            status.state = RankStatus.STARTING if may_attach else RankStatus.UNWATCHED
 
 
 def add_unwatched_groups(report: Report, ranks: ObservedRanks) -> None:
@@ -66,11 +82,14 @@ def _killed_after_raising(seen: RankObservation, look: Look | None) -> bool:
     return seen.exit.status == -signal.SIGKILL and look is not None and look.HasField("error")
 
 
-def _state(seen: RankObservation, view: RankView | None, *, waiting: bool, killed: bool) -> RankStatus.State.ValueType:
-    if seen.HasField("exit"):
-        return RankStatus.EXITED if not seen.exit.status else RankStatus.KILLED if killed else RankStatus.CRASHED
-    if not seen.HasField("heartbeat"):
-        return RankStatus.UNWATCHED
+def _ended_state(ended: Exit, *, killed: bool) -> RankStatus.State.ValueType:
+    if killed and (ended.status or ended.status_unknown):
+        return RankStatus.KILLED
+    # An unknown status has no state of its own, since a released `supervisor status` fails on one that it lacks.
+    return RankStatus.CRASHED if ended.status else RankStatus.EXITED
+
+
+def _watched_state(seen: RankObservation, view: RankView | None, *, waiting: bool) -> RankStatus.State.ValueType:
     if seen.stopped:
         return RankStatus.STOPPED
     if seen.paused or seen.traced or (view and view.look and view.look.doing == Look.DEBUGGING):

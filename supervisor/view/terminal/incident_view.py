@@ -111,7 +111,8 @@ def _exceptions(ranks: Sequence[RankObservation], *, full: bool) -> list[Line]:
 def _process_text(seen: RankObservation) -> str:
     if seen.HasField("exit"):
         memory = f"; out of memory: {seen.exit.out_of_memory}" if seen.exit.out_of_memory else ""
-        return f"ended with {exit_text(seen.exit.status)}{memory}"
+        how = ", status unknown" if seen.exit.status_unknown else f" with {exit_text(seen.exit.status)}"
+        return f"ended{how}{memory}"
     facts = {
         "unwatched": not seen.HasField("heartbeat"),
         "stopped by a signal": seen.stopped,

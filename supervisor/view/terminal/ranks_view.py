@@ -39,6 +39,8 @@ def suspicions(report: Report) -> dict[int, Suspicion]:
 
 def state_text(rank: RankStatus) -> str:
     state = RankStatus.State.Name(rank.state).lower()
+    if rank.status_unknown:
+        return f"{state} (status unknown)"
     shows_how = rank.state == RankStatus.CRASHED and rank.HasField("exit_status")
     return f"{state} ({exit_text(rank.exit_status)})" if shows_how else state
 
@@ -76,7 +78,7 @@ def _folded(ranks: Sequence[RankStatus], suspects: Mapping[int, Suspicion]) -> l
         # A healthy rank is at another line at every look.
         stands = each.state == RankStatus.WAITING or each.rank in suspects
         place = (each.site.file, each.site.line, *each.waits_for) if stands else ()
-        sets[suspects.get(each.rank), each.state, each.exit_status, place].append(each)
+        sets[suspects.get(each.rank), each.state, each.exit_status, each.status_unknown, place].append(each)
     return list(sets.values())
 
 

@@ -76,11 +76,13 @@ def details(job: Entry) -> View:
 
 
 def rank(status: RankStatus) -> View:
+    ending = ending_text(status.exit_status) if status.HasField("exit_status") else ""
+    ending = "status unknown" if status.status_unknown else ending
     facts = {
         "state": _STATES[status.state],
         "pid": str(status.pid or ""),
-        "exit": ending_text(status.exit_status) if status.HasField("exit_status") else "",
-        "collectives a second": "" if status.HasField("exit_status") else f"{status.collectives_per_s:.1f}",
+        "exit": ending,
+        "collectives a second": "" if ending else f"{status.collectives_per_s:.1f}",
         "waits for": ranks_text(status.waits_for) if status.waits_for else "",
         "at": _site(status),
         "last collective seen": collective_text(status.last_collective) if status.HasField("last_collective") else "",
