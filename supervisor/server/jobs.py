@@ -47,6 +47,10 @@ class Jobs:
             return await asyncio.wait_for(asyncio.to_thread(self._read_history, job), _HISTORY_S)
         return None
 
+    async def earlier(self, most: int) -> list[Report]:
+        """The last jobs in the history, the oldest first. An embedded supervisor has only its own job to show."""
+        return [] if self._only is not None else await asyncio.to_thread(self._history.recent, most)
+
     async def host_for(self, hello: Hello) -> JobHost:
         _check(hello)
         spec = hello.job

@@ -78,7 +78,7 @@ class History:
                 return found
             raise HistoryError(str(error)) from None
         if found and old and found.id == old.id:  # It ran through an upgrade, or a downgrade.
-            return max(found, old, key=lambda report: report.HasField("exit_status"))
+            return max(found, old, key=_has_ended)
         return max(filter(None, (found, old)), key=lambda report: report.started_at, default=None)
 
     def names(self) -> list[str]:
@@ -86,6 +86,18 @@ class History:
         with contextlib.suppress(UnreadableError):
             names += self._old.names()
         return names
+
+    def recent(self, most: int) -> list[Report]:
+        """The jobs that changed last, the oldest first. What cannot be read is left out."""
+        found: dict[str, Report] = {}
+        with contextlib.suppress(UnreadableError):
+            found = {old.id: old for name in set(self._old.names()) if (old := self._old.latest(name))}
+        with contextlib.suppress(OSError):
+            for entry in self._jobs()[:most]:
+                with contextlib.suppress(OSError, HistoryError):
+                    report = self._read(entry)
+                    found[report.id] = max(report, found.get(report.id, report), key=_has_ended)
+        return sorted(found.values(), key=lambda report: report.updated_at)[-most:]
 
     def _latest_file(self, job: str) -> Report | None:
         label = _label(job)
@@ -135,6 +147,10 @@ class History:
             yield
         except OSError as error:
             raise HistoryError(f"cannot {purpose} the history in {self.path}: {error.strerror}") from None
+
+
+def _has_ended(report: Report) -> bool:
+    return report.HasField("exit_status")
 
 
 def _last_saves(entries: list[_Entry]) -> list[_Entry]:
