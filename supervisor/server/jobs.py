@@ -31,6 +31,7 @@ class Jobs:
         """An embedded supervisor ends with its own job, so it takes `only` the job of that name."""
         self.saver = Saver(history.save, warn)
         self.listeners: list[Callable[[Report], None]] = []  # Each is given every report that the core publishes.
+        self.address = ""  # What `--supervisor` takes to reach a daemon, once it listens.
         self._history = history
         self._warn = warn
         self._only = only

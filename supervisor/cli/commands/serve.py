@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,8 @@ def serve(listen: str, state_dir: str | None, **flags: Any) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopped.put_nowait, number)
         async with monitors.running(jobs, log.say), serving(jobs, local_jobs.address(folder), port, grace_s=0) as bound:
+            everywhere = address.host in ("::", "0.0.0.0")
+            jobs.address = str(HostPort(socket.gethostname() if everywhere else address.host, bound))
             secured = " with TLS" if port.tls_key_and_chain else ""
             log.say(f"listening on {HostPort(address.host, bound)}{secured}; history in {past.path}")
             return 128 + await stopped.get()
