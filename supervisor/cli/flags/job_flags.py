@@ -25,7 +25,12 @@ if TYPE_CHECKING:
     from nccl_supervisor.supervisor.server.serving import Port
 
 FLAGS = [
-    our_flag("job", "The job's name. By default --rdzv-id, or the script's name.", metavar="NAME"),
+    our_flag(
+        "job",
+        "The job's name. By default it is --rdzv-id, or else the script's name plus 4 hex digits. "
+        "A job that we launch on several nodes gets job-PORT instead, and a sidecar gets its machine's name.",
+        metavar="NAME",
+    ),
     our_flag("hang-timeout", "How long an idle rank may keep others waiting.  [default: 60s]", type=Duration()),
     our_flag("busy-timeout", "The same for a working rank.  [default: just under the group's]", type=Duration()),
     our_flag("stall-timeout", "How long all ranks may be idle while none waits.  [default: off]", type=Duration()),

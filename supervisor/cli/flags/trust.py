@@ -20,7 +20,7 @@ from nccl_supervisor.supervisor.cli.flags.values import our_flag
 TOKEN_VARIABLE = "NCCL_SUPERVISOR_TOKEN"
 _TOKEN = re.compile(r"[!-~]{1,1024}")
 
-TOKEN_FILE = our_flag("token-file", f"The token for calls over TCP, unless {TOKEN_VARIABLE} has it.", metavar="FILE")
+TOKEN_FILE = our_flag("token-file", f"The token for calls over TCP. It wins over {TOKEN_VARIABLE}.", metavar="FILE")
 CLIENT_FLAGS = [
     our_flag("supervisor", "The supervisor's address, if it is not this job's own.", metavar="HOST:PORT"),
     TOKEN_FILE,
