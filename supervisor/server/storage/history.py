@@ -31,7 +31,7 @@ _T = TypeVar("_T")
 
 
 class HistoryError(Exception):
-    pass
+    """Why the history cannot be read or written, in a sentence for the user."""
 
 
 def default_folder() -> Path:
@@ -53,6 +53,8 @@ class _Entry(NamedTuple):
 
 
 class History:
+    """The folder with each job's last report, and the database of the first release beside it."""
+
     def __init__(self, state_folder: Path) -> None:
         self.path = state_folder / "history"
         self._old = OldHistory(state_folder / "history.db")
