@@ -20,16 +20,25 @@ groups:
         annotations:
           summary: "Ranks of job {{ $labels.job_name }} have waited {{ $value | humanizeDuration }} for another."
 
+      # The conditions left out have an alert of their own, are meant, or say nothing of whether the job trains.
       - alert: TrainingJobNotTraining
         expr: >-
           nccl_supervisor_training == 0
-          unless ignoring (state) nccl_supervisor_state{state=~"succeeded|failed|stopped"} == 1
+          unless ignoring (condition)
+          nccl_supervisor_condition{condition=~"succeeded|failed|stopped|held|quiet|unwatched|partly_unwatched"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Job {{ $labels.job_name }} has been waiting, starting or stopping for 15 minutes."
+          summary: "Job {{ $labels.job_name }} has not trained for 15 minutes. `supervisor status` says why."
 
-      # If every node is lost, nobody is left to wait, and no incident opens.
+      # A save or an evaluation on every rank is quiet too, so this waits longer.
+      - alert: TrainingJobQuiet
+        expr: nccl_supervisor_condition{condition="quiet"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has issued no collective for 30 minutes. See `supervisor stacks`."
+
       - alert: TrainingRanksUnreachable
         expr: >-
           nccl_supervisor_ranks{state="unreachable"} > 0

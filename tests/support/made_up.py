@@ -1,7 +1,7 @@
-"""Reports and observations of jobs that never ran, for the tests of what the CLI prints."""
+"""Reports and observations of jobs that never ran, for the tests of the displays."""
 
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
-from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.proto.v1.report_pb2 import RankStatus, Report
 
 STARTED_AT = 1_800_000_000
 WAITS_AT = {"file": "/code/train.py", "line": 88, "function": "main", "source": "loss.backward()"}
@@ -53,3 +53,18 @@ def hang(attempt=0, culprit=2, **fields):
         "lost_s": 65,
         "evidence": {"ranks": evidence},
     } | fields
+
+
+def with_ranks(report, ranks=None, **fields):
+    """Changes these ranks, or all."""
+    for rank in range(len(report.ranks)) if ranks is None else ranks:
+        changes = RankStatus(**fields)
+        for name in fields:
+            setattr(report.ranks[rank], name, getattr(changes, name))
+    return report
+
+
+def all_lost(at=STARTED_AT + 900):
+    incident = {"kind": "NODE", "ranks": range(4), "action": "FAIL", "result": "OUT_OF_REACH", "at": at}
+    ending = {"ending_cause": "ALL_NODES_LOST", "ending_reason": "every node is lost", "exit_status": 1}
+    return with_ranks(training(state="FAILED", incidents=[incident], **ending), state="UNREACHABLE")

@@ -33,6 +33,7 @@ class ScriptedJob:
         self._stuck = self._raised = None
         self._finished = False
         self.blind_spots = []  # Of every rank.
+        self.facts = {}  # By rank: fields of its observations, in place of the usual ones.
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._serials = itertools.count(1)
         self._endpoint = Endpoint(address, token)
@@ -49,6 +50,9 @@ class ScriptedJob:
 
     def hang(self, rank):
         self._stuck = rank, time.monotonic() - 2
+
+    def every_rank(self, **facts):
+        self.facts = dict.fromkeys(range(self.size), facts)
 
     def crash(self, rank, message):
         """Returns once the job has restarted or ended."""
@@ -111,8 +115,12 @@ class ScriptedJob:
         still_s, waits = time.monotonic() - since, culprit not in (None, rank)
         heartbeat = {"phase": "TRAINING", "collectives": _NEXT_SEQ, "still_s": still_s, "seems_waiting": waits}
         seen = RankObservation(rank=rank, pid=4000 + rank, heartbeat=heartbeat, activity={"idle_s": still_s})
+        seen.collectives_per_s = 0 if self._stuck else 5
         seen.blind_spots.extend(self.blind_spots)
-        if look_id:
+        for name, value in self.facts.get(rank, {}).items():
+            seen.ClearField(name)
+            seen.MergeFrom(RankObservation(**{name: value}))
+        if look_id and not seen.silent:
             seen.look.CopyFrom(self._look(look_id, FETCH if rank == culprit else BACKWARD, still_s, waits))
         if self._raised and self._raised[0] == rank:
             message = self._raised[1]

@@ -7,6 +7,15 @@ tests:
       - {series: 'nccl_supervisor_state{job_name="fine",state="failed"}', values: 0x30}
       - {series: 'nccl_supervisor_state{job_name="cut-off",state="running"}', values: 1x30}
       - {series: 'nccl_supervisor_state{job_name="slow",state="failed"}', values: 0x30}
+      - {series: 'nccl_supervisor_condition{job_name="dead",condition="failed"}', values: 1x30}
+      - {series: 'nccl_supervisor_condition{job_name="slow",condition="failed"}', values: 0x30}
+      - {series: 'nccl_supervisor_condition{job_name="slow",condition="starting"}', values: 1x10 0x20}
+      - {series: 'nccl_supervisor_condition{job_name="slow",condition="in_trouble"}', values: 0x10 1x20}
+      - {series: 'nccl_supervisor_condition{job_name="held",condition="held"}', values: 1x30}
+      - {series: 'nccl_supervisor_condition{job_name="saving",condition="quiet"}', values: 1x25 0x5}
+      - {series: 'nccl_supervisor_condition{job_name="blocked",condition="quiet"}', values: 1x35}
+      - {series: 'nccl_supervisor_training{job_name="held"}', values: 0x30}
+      - {series: 'nccl_supervisor_training{job_name="saving"}', values: 0x25 1x5}
       - {series: 'nccl_supervisor_training{job_name="dead"}', values: 0x30}
       - {series: 'nccl_supervisor_training{job_name="fine"}', values: 0x10 1x20}
       - {series: 'nccl_supervisor_training{job_name="slow"}', values: 0x30}
@@ -25,7 +34,13 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {job_name: slow, severity: warning}
-            exp_annotations: {summary: "Job slow has been waiting, starting or stopping for 15 minutes."}
+            exp_annotations: {summary: "Job slow has not trained for 15 minutes. `supervisor status` says why."}
+      - {alertname: TrainingJobQuiet, eval_time: 25m, exp_alerts: []}
+      - alertname: TrainingJobQuiet
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {job_name: blocked, condition: quiet, severity: warning}
+            exp_annotations: {summary: "Job blocked has issued no collective for 30 minutes. See `supervisor stacks`."}
       - alertname: TrainingRanksUnreachable
         eval_time: 20m
         exp_alerts:

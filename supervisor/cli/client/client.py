@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +18,13 @@ from nccl_supervisor.supervisor.cli.client import local_jobs
 from nccl_supervisor.supervisor.cli.flags import rendezvous, trust, values
 from nccl_supervisor.supervisor.server.storage import history
 
-HOW_TO_START = "Start one with: supervisor run --nproc-per-node=gpu train.py"
-
 _TIMEOUT_S = 10.0  # The look alone may take 2.5 s, and a large job's supervisor is busiest when all wait.
 
 
 @dataclass(frozen=True)
 class _Source:
+    """A supervisor to ask, and for which job."""
+
     endpoint: Endpoint
     only: str = ""  # The one job of that supervisor's that runs on this machine.
 
@@ -37,7 +38,9 @@ class Client:
             values.host_port("--supervisor", flags["supervisor"], rendezvous.DAEMON_PORT)
         )
         self.where = f"at {self._given}" if self._given else "on this machine"
-        self.no_job_text = f"No job is running {self.where}. {HOW_TO_START}"
+        flag = f"{shlex.quote(f'--supervisor={self._given}')} " if self._given else ""
+        self.how_to_start = f"Start one with: supervisor run {flag}train.py"
+        self.no_job_text = f"No job is running {self.where}. {self.how_to_start}"
         # Told of a supervisor that does not answer, when others may.
         self.warn: Callable[[str], None] = lambda text: click.echo(f"supervisor: {plain(text)}", err=True)
         self._homes: dict[str, Endpoint] = {}  # By job id.

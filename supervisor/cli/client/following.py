@@ -20,6 +20,8 @@ _MAX_ENDED = 3  # Beside jobs that still run. A daemon has ever more of them.
 
 @dataclass(frozen=True)
 class Poll:
+    """What one round of asking has found."""
+
     at: float  # Unix time.
     reports: list[Report]
     unanswered: list[str]  # The ids of those that are as last seen.
@@ -31,6 +33,8 @@ class Poll:
 
 
 class Follower:
+    """The last report of each job that is being watched, and when the next look is due."""
+
     def __init__(self, client: Client, job: str, interval_s: float | None) -> None:
         self.client = client
         self._job = job

@@ -11,9 +11,10 @@ import click
 from nccl_supervisor.proto.text import count_text, duration_text, kind_text, ranges_text
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.cli.client.as_json import as_json, dumps
-from nccl_supervisor.supervisor.cli.client.client import HOW_TO_START, Client
+from nccl_supervisor.supervisor.cli.client.client import Client
 from nccl_supervisor.supervisor.cli.commands import completion
 from nccl_supervisor.supervisor.cli.flags import trust
+from nccl_supervisor.supervisor.view.summary import summarize
 from nccl_supervisor.supervisor.view.terminal import display, incident_view, status_view
 from nccl_supervisor.supervisor.view.terminal.display import Line
 
@@ -50,7 +51,7 @@ def incidents(job: str, number: int | None, every: bool, full: bool, in_json: bo
     if in_json:
         click.echo(dumps({"jobs": [as_json(report) for report in reports]}))
     elif not reports:
-        click.echo(f"No job has run {client.where}. {HOW_TO_START}")
+        click.echo(f"No job has run {client.where}. {client.how_to_start}")
     elif number and number > (most := max(len(report.incidents) for report in reports)):
         raise click.UsageError(f"--show={number}: the job has had {count_text(most, 'incident')}.")
     else:
@@ -61,7 +62,8 @@ def incidents(job: str, number: int | None, every: bool, full: bool, in_json: bo
 def lines(
     report: Report, *, running: bool, number: int | None = None, every: bool = False, full: bool = False
 ) -> list[Line]:
-    blocks = [[display.headline(report, running=running), Line(status_view.time_text(report))]]
+    heading = status_view.heading(report, summarize(report, supervised=running))
+    blocks = [[*heading, Line(status_view.time_text(report))]]
     numbered = list(enumerate(report.incidents, 1))
     if number:
         numbered = numbered[number - 1 : number]

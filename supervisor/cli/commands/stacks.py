@@ -15,7 +15,9 @@ from nccl_supervisor.supervisor.cli.client.as_json import as_json, dumps
 from nccl_supervisor.supervisor.cli.client.client import Client
 from nccl_supervisor.supervisor.cli.commands import completion
 from nccl_supervisor.supervisor.cli.flags import trust
-from nccl_supervisor.supervisor.view.terminal import display, ranks_view, stacks_view
+from nccl_supervisor.supervisor.view.rank_summary import Suspicion
+from nccl_supervisor.supervisor.view.summary import summarize
+from nccl_supervisor.supervisor.view.terminal import display, stacks_view
 from nccl_supervisor.supervisor.view.terminal.display import Line
 
 _WHY_UNSEEN = {
@@ -56,7 +58,7 @@ def stacks(job: str, full: bool, in_json: bool, **flags: Any) -> None:
 
 
 def lines(inspection: Inspection, report: Report, *, full: bool) -> list[Line]:
-    suspects = ranks_view.suspicions(report)
+    suspects = summarize(report).ranks.suspects
     sets = stacks_view.grouped(inspection.ranks, suspects, full=full)
     seen = f"{count_text(len(sets), 'stack')} in {count_text(sum(len(alike.ranks) for alike in sets), 'rank')}"
     head = [Line(f"job {inspection.job}: attempt {inspection.attempt}: {seen}, innermost call last", "bold")]
@@ -74,12 +76,12 @@ def document(inspection: Inspection, report: Report, *, full: bool) -> dict[str,
     groups = [
         {
             "ranks": alike.ranks,
-            "suspect": alike.suspicion != ranks_view.Suspicion.NONE,
+            "suspect": alike.suspicion != Suspicion.NONE,
             "note": alike.note,
             "site": as_json(alike.site) if alike.site.file else None,
             "threads": [as_json(thread) for thread in alike.threads],
         }
-        for alike in stacks_view.grouped(inspection.ranks, ranks_view.suspicions(report), full=full)
+        for alike in stacks_view.grouped(inspection.ranks, summarize(report).ranks.suspects, full=full)
     ]
     unseen = _unseen(inspection, report)
     return {

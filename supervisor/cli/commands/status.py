@@ -13,6 +13,7 @@ from nccl_supervisor.supervisor.cli.client.following import Follower
 from nccl_supervisor.supervisor.cli.commands import completion, live
 from nccl_supervisor.supervisor.cli.flags import trust
 from nccl_supervisor.supervisor.cli.flags.values import Duration
+from nccl_supervisor.supervisor.view.summary import summarize
 from nccl_supervisor.supervisor.view.terminal import display, status_view
 from nccl_supervisor.supervisor.view.terminal.display import Line
 
@@ -62,4 +63,5 @@ def _print_no_job(client: Client) -> None:
     click.echo(client.no_job_text)
     with contextlib.suppress(click.ClickException):
         if last := client.past(""):
-            display.show([Line(f"The last one was {display.headline(last, running=False).text}")])
+            which, how = status_view.heading(last, summarize(last, supervised=False))
+            display.show([Line(f"The last one was {which.text}"), how])

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import click
 
-from nccl_supervisor.proto.text import count_text, plain
-from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.proto.text import plain
 
 _GAP = "  "
 
 
 class Line(NamedTuple):
+    """One line of a view, with its style."""
+
     text: str = ""
     style: str = ""  # One of rich's.
 
@@ -74,19 +75,3 @@ def table(
 
 def clock_text(unix_time: float, *, date: bool = True) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S" if date else "%H:%M:%S", time.localtime(unix_time))
-
-
-def headline(report: Report, *, running: bool) -> Line:
-    state = Report.State.Name(report.state).lower()
-    if not running and not report.HasField("exit_status"):
-        state = f"last seen {state}"
-    left = count_text(report.max_restarts - report.restarts, "restart")
-    parts = [
-        f"job {report.job}: {state}",
-        f"attempt {report.attempt}",
-        "restarts are its launcher's" if report.escorted else f"{left} left",
-        f"started {clock_text(report.started_at)}",
-    ]
-    if report.error_handling:
-        parts.append(f"NCCL error handling: {report.error_handling}")
-    return Line(", ".join(parts), "bold")

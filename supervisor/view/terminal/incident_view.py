@@ -17,9 +17,9 @@ from nccl_supervisor.proto.text import (
 )
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.view.rank_summary import Suspicion
 from nccl_supervisor.supervisor.view.terminal import display, stacks_view
 from nccl_supervisor.supervisor.view.terminal.display import Line
-from nccl_supervisor.supervisor.view.terminal.ranks_view import Suspicion
 
 _LAST_COLLECTIVES = 3
 _MAX_MESSAGE = 200

@@ -2,39 +2,17 @@
 
 from __future__ import annotations
 
-import enum
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from nccl_supervisor.proto.text import collective_text, count_text, exit_text, place_text, ranges_text
 from nccl_supervisor.proto.v1.report_pb2 import RankStatus, Report
+from nccl_supervisor.supervisor.view.rank_summary import Suspicion, counts_text, current_rate
 from nccl_supervisor.supervisor.view.terminal import display
 from nccl_supervisor.supervisor.view.terminal.display import Line
 
-BROKEN = (RankStatus.CRASHED, RankStatus.STOPPED, RankStatus.UNREACHABLE)
-
 _HEADERS = ("rank", "node", "pid", "state", "last collective", "per s", "waits for", "at")
 _EXPENDABLE = ("pid", "per s", "last collective", "waits for", "node")
-
-
-class Suspicion(enum.IntEnum):
-    """The strongest first."""
-
-    BLAMED = 0  # By an incident of this attempt.
-    AWAITED = 1  # At the end of a chain of waits.
-    BROKEN = 2
-    NONE = 3
-
-
-def suspicions(report: Report) -> dict[int, Suspicion]:
-    """Of the ranks that are under any."""
-    awaited = {rank for each in report.ranks for rank in each.waits_for}
-    found = {each.rank: Suspicion.BROKEN for each in report.ranks if each.state in BROKEN}
-    found |= {each.rank: Suspicion.AWAITED for each in report.ranks if each.rank in awaited and not each.waits_for}
-    current = (incident for incident in report.incidents if incident.attempt == report.attempt)
-    # A straggler of hours ago must not come before the rank that the others wait for now.
-    blamed = (rank for incident in current if incident.action or not awaited for rank in incident.ranks)
-    return found | dict.fromkeys(blamed, Suspicion.BLAMED)
 
 
 def state_text(rank: RankStatus) -> str:
@@ -45,22 +23,15 @@ def state_text(rank: RankStatus) -> str:
     return f"{state} ({exit_text(rank.exit_status)})" if shows_how else state
 
 
-def census_text(ranks: Iterable[RankStatus]) -> str:
-    """Such as "1 running, 15 waiting", the rarest state first."""
-    counts = Counter(each.state for each in ranks).most_common()
-    return ", ".join(f"{count} {RankStatus.State.Name(state).lower()}" for state, count in reversed(counts))
-
-
 def nodes_text(nodes: Iterable[str]) -> str:
     distinct = set(nodes)
     return min(distinct) if len(distinct) == 1 else f"{len(distinct)} nodes"
 
 
-def lines(report: Report, *, most_rows: int, width: int | None) -> list[Line]:
+def lines(report: Report, suspects: Mapping[int, Suspicion], *, most_rows: int, width: int | None) -> list[Line]:
     """A header, and at most `most_rows` more lines."""
     if not report.ranks:
         return []
-    suspects = suspicions(report)
     sets = _folded(report.ranks, suspects) if len(report.ranks) > most_rows else [[each] for each in report.ranks]
     # The odd ones are in the small sets.
     sets.sort(key=lambda alike: (suspects.get(alike[0].rank, Suspicion.NONE), len(alike)))
@@ -68,7 +39,8 @@ def lines(report: Report, *, most_rows: int, width: int | None) -> list[Line]:
     rows = [(_row(alike), _style(alike[0], suspects)) for alike in shown]
     table = display.table(_HEADERS, rows, width=width, expendable=_EXPENDABLE)
     if hidden := [each for alike in sets[len(shown) :] for each in alike]:
-        table.append(Line(f"and {count_text(len(hidden), 'more rank')}: {census_text(hidden)}", "dim"))
+        counts = counts_text(Counter(each.state for each in hidden))
+        table.append(Line(f"and {count_text(len(hidden), 'more rank')}: {counts}", "dim"))
     return table
 
 
@@ -91,13 +63,14 @@ def _row(alike: list[RankStatus]) -> list[str]:
     known = (each.last_collective for each in alike if each.HasField("last_collective"))
     newest = max(known, key=lambda collective: collective.seq, default=None)
     one_site = rank.HasField("site") and all(each.site == rank.site for each in alike)
+    rates = [rate for each in alike if (rate := current_rate(each)) is not None]
     return [
         ranges_text((each.rank for each in alike), most=3),
         nodes_text(each.node for each in alike),
         str(rank.pid) if rank.pid and len(alike) == 1 else "-",
         state_text(rank),
         collective_text(newest) if newest else "-",
-        f"{sum(each.collectives_per_s for each in alike) / len(alike):.1f}",
+        f"{sum(rates) / len(rates):.1f}" if rates else "-",
         ranges_text(rank.waits_for, most=2) or "-",
         place_text(rank.site) if one_site else "-",
     ]

@@ -7,13 +7,18 @@ from dataclasses import dataclass, field
 
 from nccl_supervisor.proto.text import count_text, place_text, ranks_text, site_text
 from nccl_supervisor.proto.v1.observation_pb2 import Frame, RankObservation, Stack
+from nccl_supervisor.supervisor.view.rank_summary import Suspicion
 from nccl_supervisor.supervisor.view.terminal import display
 from nccl_supervisor.supervisor.view.terminal.display import Line
-from nccl_supervisor.supervisor.view.terminal.ranks_view import Suspicion, nodes_text
+from nccl_supervisor.supervisor.view.terminal.ranks_view import nodes_text
 
 _MAX_SETS = 8
 _INNERMOST, _OUTERMOST = 8, 4
-_SUSPICIONS = {Suspicion.BLAMED: "blamed", Suspicion.AWAITED: "the others wait for it"}
+_SUSPICIONS = {
+    Suspicion.BLAMED: "blamed",
+    Suspicion.AWAITED: "the others wait for it",
+    Suspicion.NAMED: "named in an incident",
+}
 
 
 @dataclass

@@ -9,26 +9,32 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from nccl_supervisor.proto.v1.report_pb2 import Incident, RankStatus, Report
+from nccl_supervisor.supervisor.view.summary import Condition
 from nccl_supervisor.supervisor.view.web.board import Entry
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIX = "nccl_supervisor_"
 _JOB = "job_name"  # Prometheus keeps `job` for the scrape's target.
 _ENDED_SHOWN_S = 3600.0  # An alert on a failed job ends with its series.
+_CONDITIONS = [each for each in Condition if each != Condition.UNKNOWN]
 
 _GAUGES: dict[str, tuple[str, Callable[[Entry], float]]] = {
-    "training": ("1 from when every rank has been through a collective, until a fault.", lambda job: job.training),
+    "training": ("1 while collectives go on, no rank is broken and no wait is long.", lambda job: job.summary.training),
     "restarts_used": ("How many of --max-restarts are used.", lambda job: job.report.restarts),
     "restarts_allowed": ("The job's --max-restarts.", lambda job: job.report.max_restarts),
     # Not counters: once a hang is found, the time since it began moves from the first to the second.
     "training_seconds": ("Time spent training.", lambda job: job.report.training_s),
-    "lost_seconds": ("Time lost to incidents.", lambda job: job.report.lost_s),
+    "lost_seconds": ("Time lost to faults.", lambda job: job.report.lost_s),
     "longest_wait_seconds": ("Age of the longest wait for a rank, or 0.", lambda job: job.report.longest_wait_s),
-    "hold_seconds": ("How much longer an operator's hold lasts, or 0.", lambda job: job.report.held_s),
-    "spare_nodes": ("Nodes that wait for a place.", lambda job: len(job.report.spares)),
+    "hold_seconds": ("How much longer an operator's hold lasts, or 0.", lambda job: job.summary.held_s),
+    "spare_nodes": ("Nodes that wait for a place.", lambda job: len(job.summary.spares)),
     "ranks_with_unwatched_groups": (
         "Ranks that have a process group which we cannot read.",
-        lambda job: len({rank for each in job.report.unwatched_groups for rank in each.ranks}),
+        lambda job: job.summary.ranks.partly_unwatched,
+    ),
+    "ranks_with_unknown_status": (
+        "Ranks that have ended with a status that we could not learn.",
+        lambda job: len(job.summary.ranks.status_unknown),
     ),
 }
 
@@ -39,13 +45,22 @@ def exposition(entries: Sequence[Entry]) -> bytes:
     return generate_latest(registry)
 
 
+def _is_shown(job: Entry) -> bool:
+    """Of a job whose fate is unknown every number is stale, and would pass for the present."""
+    return job.summary.live or (job.summary.ended and job.age_s < _ENDED_SHOWN_S)
+
+
 class _Jobs(Collector):
+    """The jobs of one scrape, by name."""
+
     def __init__(self, entries: Sequence[Entry]) -> None:
         # Of several jobs with one name the last counts, since Prometheus refuses a series that comes twice.
-        self._jobs = {each.report.job: each for each in entries if not each.ended or each.age_s < _ENDED_SHOWN_S}
+        self._jobs = {each.report.job: each for each in entries if _is_shown(each)}
 
     def collect(self) -> Iterator[Metric]:
         state = GaugeMetricFamily(f"{_PREFIX}state", "1 for the state that the job is in.", labels=[_JOB, "state"])
+        condition = GaugeMetricFamily(f"{_PREFIX}condition", "1 for how the job stands.", labels=[_JOB, "condition"])
+        ending = GaugeMetricFamily(f"{_PREFIX}ending", "1 for why the job ended, once it has.", labels=[_JOB, "cause"])
         ranks = GaugeMetricFamily(f"{_PREFIX}ranks", "Ranks in each state.", labels=[_JOB, "state"])
         attempts = CounterMetricFamily(f"{_PREFIX}attempts", "Attempts started.", labels=[_JOB])
         incidents = CounterMetricFamily(f"{_PREFIX}incidents", "Incidents of each kind.", labels=[_JOB, "kind"])
@@ -54,11 +69,15 @@ class _Jobs(Collector):
             # Zeros too: increase() cannot see the step with which a series begins.
             for word, value in Report.State.items():
                 state.add_metric([name, word.lower()], job.report.state == value)
+            for each in _CONDITIONS:
+                condition.add_metric([name, each.value], job.summary.condition == each)
+            if job.summary.cause:
+                ending.add_metric([name, job.summary.cause], 1)
             for word, rank_state in RankStatus.State.items():
-                ranks.add_metric([name, word.lower()], job.census.counts[rank_state])
+                ranks.add_metric([name, word.lower()], job.summary.ranks.counts[rank_state])
             for word, kind in Incident.Kind.items():
                 incidents.add_metric([name, word.lower()], job.incidents_by_kind[kind])
-        yield from (state, ranks, attempts, incidents)
+        yield from (state, condition, ending, ranks, attempts, incidents)
         for metric, (text, read) in _GAUGES.items():
             gauge = GaugeMetricFamily(_PREFIX + metric, text, labels=[_JOB])
             for name, job in self._jobs.items():

@@ -33,7 +33,7 @@ _HEADERS = {
 
 
 def application(jobs: Jobs, token: str, warn: Callable[[str], None]) -> web.Application:
-    site, app = _Site(Board(jobs), token, warn), web.Application()
+    site, app = _Site(jobs, token, warn), web.Application()
     # Read now, so that no request waits for a disk, and no path from a request is ever opened.
     for path in _STATIC.iterdir():
         if path.suffix in _TYPES:
@@ -69,8 +69,11 @@ async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
 
 
 class _Site:
-    def __init__(self, board: Board, token: str, warn: Callable[[str], None]) -> None:
-        self._board = board
+    """The handlers of the routes that need the token, and the board that they read."""
+
+    def __init__(self, jobs: Jobs, token: str, warn: Callable[[str], None]) -> None:
+        self._jobs = jobs
+        self._board = Board(jobs)
         self._credential = f"Bearer {token}".encode()
         self._warn = warn
         self._has_warned = False
@@ -101,7 +104,8 @@ class _Site:
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def jobs(self, _: web.Request) -> web.Response:
-        return web.json_response([views.summary(job) for job in await self._board.entries()])
+        jobs = [views.overview(job) for job in await self._board.entries()]
+        return web.json_response({"jobs": jobs, "first_command": views.first_command(self._jobs.address)})
 
     async def job(self, request: web.Request) -> web.Response:
         job = await self._find(request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +15,8 @@ from nccl_supervisor.proto.text import (
     site_text,
 )
 from nccl_supervisor.proto.v1.report_pb2 import AttemptSpan, Incident, RankStatus, Report
+from nccl_supervisor.supervisor.view.rank_summary import Suspicion, Waiters, current_rate
 from nccl_supervisor.supervisor.view.web.board import Entry
-from nccl_supervisor.supervisor.view.web.census import Waiters
-from nccl_supervisor.supervisor.view.web.headline import headline, last_fault
 
 View = dict[str, Any]
 
@@ -27,14 +27,18 @@ _MAX_NAMED_NODES = 3
 _STATES = {value: word.lower() for word, value in RankStatus.State.items()}
 
 
-def summary(job: Entry) -> View:
-    report = job.report
-    latest = last_fault(report) or (report.incidents[-1] if report.incidents else None)
+def overview(job: Entry) -> View:
+    report, summary = job.report, job.summary
     return {
         "id": report.id,
         "name": report.job,
-        **headline(job)._asdict(),
-        "ended": job.ended,
+        "condition": summary.condition.value,
+        "tone": summary.tone.value,
+        "title": summary.title,
+        "reason": summary.reason,
+        "training": summary.training,
+        "live": summary.live,
+        "ended": summary.ended,
         "started_at": report.started_at,
         "updated_at": report.updated_at,
         "attempt": report.attempt,
@@ -43,36 +47,45 @@ def summary(job: Entry) -> View:
         "training_s": report.training_s,
         "lost_s": report.lost_s,
         "rank_count": len(report.ranks),
-        "node_count": len(job.census.nodes),
+        "node_count": len(summary.ranks.nodes),
         "incident_count": job.incidents_by_kind.total(),
-        "latest": _incident(latest) if latest else None,
+        "latest": _incident(summary.incident) if summary.incident else None,
+        "has_fault": summary.fault is not None,
         "countdowns": [plain(wait) for wait in report.waits],
     }
 
 
 def details(job: Entry) -> View:
-    report, census = job.report, job.census
+    report, ranks = job.report, job.summary.ranks
     # The first incident often explains the rest.
     shown = [*report.incidents[:1], *report.incidents[max(len(report.incidents) - _MAX_INCIDENTS + 1, 1) :]]
-    faults = {each.attempt: each for each in report.incidents if each.action != Incident.NONE}
-    waiters = sorted(census.waiters, key=lambda each: (census.awaited.isdisjoint(each.example.waits_for), each.ranks))
-    waits = [_wait(report, each) for each in waiters[:_MAX_WAITS]]
-    return summary(job) | {
-        "held_s": report.held_s,
+    faults = {each.attempt: each for each in report.incidents if _ended_its_attempt(report, each)}
+    waiters = ranks.waiters[:_MAX_WAITS]
+    suspects = {
+        each.name.lower(): sorted(number for number, why in ranks.suspects.items() if why == each)
+        for each in (Suspicion.BLAMED, Suspicion.AWAITED, Suspicion.NAMED)
+    }
+    return overview(job) | {
+        "held_s": job.summary.held_s,
         "unwatched": [plain(each.text) for each in report.unwatched_groups],
-        "spare_count": len(report.spares),
+        "spare_count": len(job.summary.spares),
         "grid": {
             "state_names": _STATES,
-            "states": census.states,
-            "nodes": census.nodes,
-            "blamed": sorted(census.blamed),
-            "awaited": sorted(census.awaited),
+            "states": ranks.states,
+            "nodes": ranks.nodes,
+            "status_unknown": ranks.status_unknown,
+            **suspects,
         },
-        "waits": waits,
-        "other_waiters": census.counts[RankStatus.WAITING] - sum(len(each.ranks) for each in waiters[:_MAX_WAITS]),
+        "waits": [_wait(report, each) for each in waiters],
+        "other_waiters": ranks.counts[RankStatus.WAITING] - sum(len(each.ranks) for each in waiters),
         "attempts": [_attempt(span, faults.get(span.attempt)) for span in report.attempts[-_MAX_ATTEMPTS:]],
         "incidents": [_incident(each) for each in reversed(shown)],
     }
+
+
+def first_command(address: str) -> str:
+    """Starts a job under the daemon at that address. A supervisor inside a launcher has none."""
+    return shlex.join(["supervisor", "run", f"--supervisor={address}", "train.py"]) if address else ""
 
 
 def rank(status: RankStatus) -> View:
@@ -82,7 +95,7 @@ def rank(status: RankStatus) -> View:
         "state": _STATES[status.state],
         "pid": str(status.pid or ""),
         "exit": ending,
-        "collectives a second": "" if ending else f"{status.collectives_per_s:.1f}",
+        "collectives a second": "" if (rate := current_rate(status)) is None else f"{rate:.1f}",
         "waits for": ranks_text(status.waits_for) if status.waits_for else "",
         "at": _site(status),
         "last collective seen": collective_text(status.last_collective) if status.HasField("last_collective") else "",
@@ -95,11 +108,10 @@ def ending_text(status: int) -> str:
 
 
 def _wait(report: Report, waiters: Waiters) -> View:
-    example = waiters.example
-    awaited = [report.ranks[number] for number in example.waits_for if number < len(report.ranks)]
+    awaited = [report.ranks[number] for number in waiters.awaited]
     return {
         "who": _ranks_on_nodes([report.ranks[number] for number in waiters.ranks]),
-        "at": _site(example),
+        "at": _site(report.ranks[waiters.ranks[0]]),
         "whom": _ranks_on_nodes(awaited) if awaited else "no rank in particular",
         "whom_at": _site(awaited[0]) if len({_site(each) for each in awaited}) == 1 else "",
     }
@@ -113,6 +125,12 @@ def _ranks_on_nodes(ranks: Sequence[RankStatus]) -> str:
 
 def _site(status: RankStatus) -> str:
     return site_text(status.site) if status.HasField("site") else ""
+
+
+def _ended_its_attempt(report: Report, incident: Incident) -> bool:
+    if incident.result == Incident.OUT_OF_REACH:  # Not if a node has returned since.
+        return report.ending_cause == Report.ALL_NODES_LOST and incident.attempt == report.attempt
+    return incident.action != Incident.NONE
 
 
 def _attempt(span: AttemptSpan, fault: Incident | None) -> View:

@@ -1,12 +1,14 @@
-"""Picks out of the reports what the webhook is told: each incident once, and a job's end."""
+"""Picks out of the reports what the webhook is told: each incident once, a job's end, and an end taken back."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from nccl_supervisor.proto.text import count_text, plain, seconds_text
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
+from nccl_supervisor.supervisor.view.summary import Summary, summarize
 
 _MAX_REMEMBERED_JOBS = 4096
 _MAX_LISTED = 256
@@ -17,34 +19,48 @@ _MAX_LINE = 400
 _INERT = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "'", "@": "@\u200b"})
 
 
+class _Told(NamedTuple):
+    """What the webhook knows of one job."""
+
+    until: float  # The time of the last incident that needs no post.
+    ended: bool = False
+
+
 class Announcer:
+    """Remembers, for each job, what has been posted."""
+
     def __init__(self, post: Callable[[Mapping[str, object]], None]) -> None:
         self._post = post
         self._started_at = time.monotonic()
-        self._told_until: dict[str, float] = {}  # By job id, the time of the last incident that needs no post.
+        self._told: dict[str, _Told] = {}  # By job id.
 
     def hear(self, report: Report) -> None:
         # An incident from before our own start is an earlier supervisor's, which has posted it.
         our_start = time.time() - (time.monotonic() - self._started_at)
-        told_until = self._told_until.pop(report.id, our_start)
-        news = [incident for incident in report.incidents if incident.at > told_until]
-        self._told_until[report.id] = max((incident.at for incident in news), default=told_until)
-        if len(self._told_until) > _MAX_REMEMBERED_JOBS:
-            del self._told_until[next(iter(self._told_until))]
+        told, ended = self._told.pop(report.id, _Told(our_start)), report.HasField("exit_status")
+        news = [incident for incident in report.incidents if incident.at > told.until]
+        self._told[report.id] = _Told(max((incident.at for incident in news), default=told.until), ended)
+        if len(self._told) > _MAX_REMEMBERED_JOBS:
+            del self._told[next(iter(self._told))]
+        if not news and ended == told.ended:
+            return
+        summary = summarize(report)
+        if told.ended and not ended:
+            self._post(_resume_message(report, summary))
         for incident in news:
-            self._post(_incident_message(report, incident))
-        if report.HasField("exit_status"):
-            self._post(_end_message(report))
+            self._post(_incident_message(report, summary, incident))
+        if ended and not told.ended:
+            self._post(_end_message(report, summary))
 
 
-def _incident_message(report: Report, incident: Incident) -> dict[str, object]:
+def _incident_message(report: Report, summary: Summary, incident: Incident) -> dict[str, object]:
     kind = Incident.Kind.Name(incident.kind).lower()
     blamed = set(incident.ranks[:_MAX_LISTED]) if incident.attempt == report.attempt else set()
     details = incident.details[:_MAX_DETAILS]
     hint = [f"hint: {incident.hint}"] if incident.hint else []
     lines = [f"job {report.job}: {incident.summary}", *details, *hint, incident.outcome]
     return {
-        **_message("incident", report, f"{kind.capitalize()} in attempt {incident.attempt}", lines),
+        **_message("incident", report, summary, f"{kind.capitalize()} in attempt {incident.attempt}", lines),
         "incident": {
             "attempt": incident.attempt,
             "kind": kind,
@@ -55,23 +71,28 @@ def _incident_message(report: Report, incident: Incident) -> dict[str, object]:
             "details": details,
             "hint": incident.hint,
             "outcome": incident.outcome,
+            "result": Incident.Result.Name(incident.result).lower(),
             "at": round(incident.at, 6),
         },
     }
 
 
-def _end_message(report: Report) -> dict[str, object]:
-    state = Report.State.Name(report.state).lower()
-    lines = [f"job {report.job}: exit status {report.exit_status}"]
-    if ": " in report.ending:  # It gives a reason.
-        lines.append(report.ending)
-    if report.incidents:
+def _resume_message(report: Report, summary: Summary) -> dict[str, object]:
+    lines = [f"job {report.job}: a node has returned, so the job has not ended after all"]
+    return _message("resume", report, summary, "Job resumed", lines)
+
+
+def _end_message(report: Report, summary: Summary) -> dict[str, object]:
+    lines = [f"job {report.job}: exit status {'unknown' if summary.exit_status is None else summary.exit_status}"]
+    if summary.reason:
+        lines.append(summary.reason)
+    if summary.incident:
         lines.append(f"{count_text(len(report.incidents), 'incident')}, {seconds_text(report.lost_s)} lost")
-        lines.append(f"the last: {report.incidents[-1].summary}")
-    return _message("end", report, f"Job {state}", lines)
+        lines.append(f"the last: {summary.incident.summary}")
+    return _message("end", report, summary, f"Job {summary.words.lower()}", lines)
 
 
-def _message(event: str, report: Report, title: str, lines: Iterable[str]) -> dict[str, object]:
+def _message(event: str, report: Report, summary: Summary, title: str, lines: Iterable[str]) -> dict[str, object]:
     """The title holds only our own words. Whatever a user or a worker has written goes in the code block."""
     block = "\n".join(_inert(line) for line in lines)
     return {
@@ -83,6 +104,10 @@ def _message(event: str, report: Report, title: str, lines: Iterable[str]) -> di
         "job": report.job,
         "id": report.id,
         "state": Report.State.Name(report.state).lower(),
+        "condition": summary.condition.value,
+        "training": summary.training,
+        "reason": summary.reason,
+        "ending_cause": summary.cause,
         "attempt": report.attempt,
         "restarts": report.restarts,
         "max_restarts": report.max_restarts,

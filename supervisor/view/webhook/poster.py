@@ -40,6 +40,8 @@ def is_valid_url(url: str) -> bool:
 
 @dataclass(frozen=True)
 class _Failure:
+    """Why a try failed, and whether another may succeed."""
+
     reason: str
     may_pass: bool = True
 

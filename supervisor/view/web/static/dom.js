@@ -12,20 +12,46 @@ export function el(selector, ...children) {
 
 const drawnFrom = new WeakMap();
 
-/** Fills `element` with `draw(data)`, unless it shows that already: redrawing would drop a selection or the focus. */
+/** Makes `element` show `draw(data)`. Nodes that are there are changed in place, so they keep focus and scrolling. */
 export function update(element, data, draw) {
   const text = JSON.stringify(data);
   if (drawnFrom.get(element) === text) return;
   drawnFrom.set(element, text);
-  element.replaceChildren(...present([draw(data)]));
+  const drawn = document.createElement("div");
+  drawn.append(...present([draw(data)]));
+  takeChildren(element, drawn);
+}
+
+function takeChildren(element, drawn) {
+  const wanted = [...drawn.childNodes];
+  for (const extra of [...element.childNodes].slice(wanted.length)) extra.remove();
+  wanted.forEach((node, index) => {
+    const old = element.childNodes[index];
+    if (!old) element.append(node);
+    else if (old.nodeName !== node.nodeName) old.replaceWith(node);
+    else if (old instanceof Element) takeElement(old, node);
+    else if (old.data !== node.data) old.data = node.data;
+  });
+}
+
+function takeElement(old, drawn) {
+  for (const name of old.getAttributeNames()) if (!drawn.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of drawn.attributes) {
+    if (name === "style") old.style.cssText = value; // The content security policy forbids the attribute.
+    else if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  old.onclick = drawn.onclick;
+  takeChildren(old, drawn);
 }
 
 /** Makes `children` the element's own, and leaves alone those that are in place. */
 export function arrange(element, children) {
+  const focused = document.activeElement;
   for (const old of [...element.children]) if (!children.includes(old)) old.remove();
   children.forEach((child, index) => {
     if (element.children[index] !== child) element.insertBefore(child, element.children[index] ?? null);
   });
+  if (focused !== document.activeElement && focused?.isConnected) focused.focus({ preventScroll: true }); // It moved.
 }
 
 export function table(headers, rows) {

@@ -14,18 +14,21 @@ const LOOKS = [
   ["crashed", "bad", "✕"],
   ["unreachable", "bad", "⊘"],
   ["stopped", "bad", "■"],
+  ["named in an incident", "warn", "!"],
   ["silent", "warn", "~"],
   ["paused", "calm", "‖"],
   ["waiting", "warn", "…"],
   ["starting", "calm", "↑"],
-  ["unwatched", "quiet", "○"],
-  ["killed", "quiet", "–"],
+  ["unwatched", "neutral", "○"],
+  ["status unknown", "neutral", "?"],
+  ["killed", "neutral", "–"],
   ["ending", "calm", "↓"],
   ["running", "good", "▸"],
-  ["exited", "quiet", "✓"],
+  ["exited", "neutral", "✓"],
 ].map(([name, tone, mark], order) => ({ name, tone, mark, order }));
 const LOOK_OF = Object.fromEntries(LOOKS.map((look) => [look.name, look]));
 
+/** The card with a job's ranks, and which node and rank the reader has picked. */
 export class Grid {
   #legend = el("ul.legend");
   #nodes = el("div.nodes");
@@ -59,6 +62,8 @@ export class Grid {
   show(grid) {
     this.#grid = grid;
     const looks = grid.states.map((state) => LOOK_OF[grid.state_names[state]] ?? LOOK_OF.unwatched);
+    for (const rank of grid.named) if (rank < looks.length) looks[rank] = LOOK_OF["named in an incident"];
+    for (const rank of grid.status_unknown) looks[rank] = LOOK_OF["status unknown"];
     for (const rank of grid.awaited) looks[rank] = LOOK_OF.awaited;
     for (const rank of grid.blamed) if (rank < looks.length) looks[rank] = LOOK_OF["at fault"];
     const nodes = grid.nodes.map(([name, first], index) => {

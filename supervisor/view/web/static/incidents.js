@@ -4,6 +4,7 @@ import { ask } from "./api.js";
 import { arrange, el, facts, table, update } from "./dom.js";
 import { clock, count, duration } from "./words.js";
 
+/** The card with a job's incidents. */
 export class Incidents {
   #heading = el("h2");
   element = el("section.card", { id: "incidents" });
@@ -25,6 +26,7 @@ export class Incidents {
   }
 }
 
+/** One incident, and whose evidence it shows. */
 class Incident {
   #summary = el("summary");
   #story = el("div.story");

@@ -4,8 +4,9 @@ import { el, facts, update } from "./dom.js";
 import { Grid } from "./grid.js";
 import { Incidents } from "./incidents.js";
 import { timeline } from "./timeline.js";
-import { TONE_MARKS, clock, count, duration, size } from "./words.js";
+import { TONE_MARKS, aged, clock, count, duration, size } from "./words.js";
 
+/** The parts of one job's page. */
 export class JobView {
   crumb = "";
   title = "";
@@ -28,29 +29,33 @@ export class JobView {
     this.element = el("div.stack", this.#banner, this.#unwatched, this.#waits, columns, this.#incidents.element);
   }
 
-  show(job) {
+  /** `staleS` is the time since the supervisor last answered, once it has stopped doing so. */
+  show(answer, staleS = null) {
+    const job = aged(answer, staleS);
     this.crumb = job.name;
-    this.title = `${TONE_MARKS[job.tone]} ${job.name}: ${job.words}`;
+    this.title = `${TONE_MARKS[job.tone]} ${job.name}: ${job.title}`;
+    this.element.classList.toggle("outdated", !job.live && !job.ended);
     this.#banner.className = `card ${job.tone}`;
-    update(this.#state, [job.tone, job.words, job.name, size(job)], state);
-    this.#showNews(job);
+    update(this.#state, [job.tone, job.title, job.reason, job.name, size(job)], state);
+    // The supervisor's clock, which may differ from the reader's.
+    this.#showNews(job, answer.live ? job.updated_at + (staleS ?? 0) : null);
     update(this.#figures, figures(job), facts);
     this.#unwatched.hidden = !job.unwatched.length;
     update(this.#unwatched, job.unwatched, unwatched);
     this.#waits.hidden = !job.waits.length && !job.other_waiters;
     update(this.#waits, [job.waits, job.other_waiters], waits);
+    update(this.#attempts, [job.attempts, job.updated_at, !job.live], timeline);
+    if (staleS !== null) return; // These two would ask the supervisor.
     this.#grid.show(job.grid);
-    update(this.#attempts, [job.attempts, job.updated_at, job.ended], timeline);
     this.#incidents.show(job);
   }
 
-  #showNews({ countdowns, latest, attempt, updated_at: now, ended }) {
-    const unhealed = latest?.acted_on && latest.attempt === attempt;
-    if (countdowns.length && !unhealed) {
-      this.#newsHeading.textContent = "Now";
+  #showNews({ countdowns, latest, has_fault: hasFault, live, updated_at: seenAt }, now) {
+    if (countdowns.length && !hasFault) {
+      this.#newsHeading.textContent = live ? "Now" : `At ${clock(seenAt)}`;
       update(this.#news, countdowns.slice(0, 3), (lines) => lines.map((line) => el("p.lead", line)));
     } else if (latest) {
-      const age = ended ? "" : `, ${duration(now - latest.at)} ago`;
+      const age = now === null ? "" : `, ${duration(now - latest.at)} ago`;
       this.#newsHeading.textContent = `Last incident: ${latest.kind} at ${clock(latest.at)}${age}`;
       update(this.#news, [latest.summary, latest.details.slice(0, 3), [latest.outcome, ...countdowns]], incident);
     } else {
@@ -60,8 +65,9 @@ export class JobView {
   }
 }
 
-function state([tone, words, name, ranks]) {
-  return [el(`span.mark.${tone}`, TONE_MARKS[tone]), el("div", el("h1", words), el("p.muted", `${name} · ${ranks}`))];
+function state([tone, title, reason, name, ranks]) {
+  const words = el("div", el("h1", title), el("p.reason", reason), el("p.muted", `${name} · ${ranks}`));
+  return [el(`span.mark.${tone}`, TONE_MARKS[tone]), words];
 }
 
 function incident([summary, details, outcomes]) {
@@ -76,9 +82,9 @@ function figures(job) {
     ["Restarts used", `${job.restarts} of ${job.max_restarts}`],
     ["Lost to faults", duration(job.lost_s)],
     ["Spent training", age > 0 ? `${Math.min((100 * job.training_s) / age, 100).toFixed(1)}%` : "–"],
-    [job.ended ? "Lasted" : "Running for", duration(age)],
+    [job.live ? "Running for" : job.ended ? "Lasted" : "Had run for", duration(age)],
     job.spare_count && ["Spares", count(job.spare_count, "node")],
-    job.held_s && ["On hold for", duration(job.held_s)],
+    job.live && job.held_s && ["Hold ends in", duration(job.held_s)],
   ].filter(Boolean);
 }
 

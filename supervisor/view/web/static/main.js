@@ -4,7 +4,7 @@ import { Missing, Refused, ask, forgetToken, hasToken, keepToken } from "./api.j
 import { arrange, el } from "./dom.js";
 import { JobView } from "./job.js";
 import { ListView } from "./list.js";
-import { clock } from "./words.js";
+import { clock, duration } from "./words.js";
 
 const POLL_MS = 1000;
 const byId = (id) => document.getElementById(id);
@@ -13,6 +13,7 @@ let view;
 let timer;
 let turn = 0; // An answer to an earlier turn is about a view that the reader has left.
 let heardAt = null;
+let shown = null; // The answer that `view` shows.
 let mayOpenOnlyJob = true;
 
 function route() {
@@ -24,6 +25,7 @@ function route() {
     history.replaceState(null, "", `#${fragment}`);
   }
   view = fragment.has("job") ? new JobView(fragment.get("job")) : new ListView();
+  shown = null;
   byId("view").replaceChildren();
   byId("crumb").textContent = "";
   poll();
@@ -44,9 +46,10 @@ async function poll() {
 }
 
 function show(answer) {
-  const onlyJob = mayOpenOnlyJob && view instanceof ListView && answer.length === 1 ? answer[0] : null;
+  const onlyJob = mayOpenOnlyJob && view instanceof ListView && answer.jobs.length === 1 ? answer.jobs[0] : null;
   mayOpenOnlyJob = false;
   if (onlyJob) return location.replace(`#${new URLSearchParams({ job: onlyJob.id })}`);
+  shown = answer;
   view.show(answer);
   arrange(byId("view"), [view.element]);
   byId("crumb").textContent = view.crumb;
@@ -55,6 +58,7 @@ function show(answer) {
 
 function showMissing() {
   const text = "This supervisor does not have that job. If it has just started, the job's nodes have yet to return. ";
+  shown = null;
   if (!byId("missing"))
     arrange(byId("view"), [el("p.card", { id: "missing" }, text, el("a", { href: "#" }, "All jobs"))]);
   showLive("No such job");
@@ -70,9 +74,18 @@ function showLost() {
   const text =
     `✕ Lost the supervisor. ${heardAt ? `This is how things stood at ${clock(heardAt)}. ` : ""}` +
     "Training may go on, or the job that hosted it may have ended. Trying again…";
-  if (byId("lost").textContent !== text) byId("lost").textContent = text;
+  if (byId("alert").textContent !== text) byId("alert").textContent = text;
   document.title = "✕ Lost the supervisor · nccl-supervisor";
   setConnection("lost");
+  showAges();
+}
+
+/** Time goes on while the supervisor is lost, and a poll may then take seconds to fail. */
+function showAges() {
+  if (document.body.dataset.connection !== "lost" || heardAt === null) return;
+  const staleS = Date.now() / 1000 - heardAt;
+  byId("silence").textContent = `No answer for ${duration(staleS)}.`;
+  if (shown) view.show(shown, staleS);
 }
 
 function setConnection(state) {
@@ -100,4 +113,5 @@ byId("login").addEventListener("submit", (event) => {
 addEventListener("hashchange", route);
 // A browser slows the timers of a tab that is out of sight.
 document.addEventListener("visibilitychange", () => !document.hidden && hasToken() && poll());
+setInterval(showAges, POLL_MS);
 route();

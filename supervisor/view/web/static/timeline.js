@@ -6,7 +6,7 @@ import { clock, duration } from "./words.js";
 const MAX_ROWS = 6;
 const KINDS = { training: "training", lost: "lost to a fault", other: "starting or stopping" };
 
-export function timeline([attempts, now, ended]) {
+export function timeline([attempts, now, past]) {
   if (!attempts.length) return [el("h2", "Attempts"), el("p.muted", "None has started.")];
   const start = attempts[0].started_at;
   const span = (kind, from, to, title) => {
@@ -41,7 +41,7 @@ export function timeline([attempts, now, ended]) {
       Object.entries(KINDS).map(([kind, words]) => el("li", el(`i.swatch.${kind}`), words)),
     ),
     bar,
-    el("p.axis.muted", el("span", clock(start)), el("span", ended ? clock(now) : "now")),
+    el("p.axis.muted", el("span", clock(start)), el("span", past ? clock(now) : "now")),
     table(["Attempt", "Started", "Trained", "Fault", "Lost"], rows),
   ];
 }

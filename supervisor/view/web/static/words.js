@@ -23,8 +23,15 @@ export function clock(unixTime) {
 }
 
 export function size(job) {
-  return job.rank_count ? `${count(job.rank_count, "rank")} on ${count(job.node_count, "node")}` : "no ranks yet";
+  if (!job.rank_count) return job.ended ? "never started" : "no ranks yet";
+  return `${count(job.rank_count, "rank")} on ${count(job.node_count, "node")}`;
 }
 
 /** A shape for each tone, for those who cannot tell the colours apart. */
-export const TONE_MARKS = { good: "✓", warn: "!", bad: "✕", quiet: "–" };
+export const TONE_MARKS = { good: "✓", warn: "!", bad: "✕", neutral: "–" };
+
+/** The job as it may be shown when the supervisor has been silent for `staleS` seconds. An ending stays true. */
+export function aged(job, staleS) {
+  if (staleS === null || !job.live) return job;
+  return { ...job, live: false, tone: "neutral", title: `Last seen: ${job.title}` };
+}
