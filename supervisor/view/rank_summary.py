@@ -97,12 +97,14 @@ def _nodes(ranks: Sequence[RankStatus]) -> list[tuple[str, int]]:
 
 
 def _suspects(report: Report, states: list[int], ends: set[int], *, anyone_waits: bool) -> dict[int, Suspicion]:
-    # Ranks that were only out of reach did nothing wrong, and may be back in the same attempt.
-    current = [
-        each for each in report.incidents if each.attempt == report.attempt and each.result != Incident.OUT_OF_REACH
-    ]
+    current = [each for each in report.incidents if each.attempt == report.attempt and not _only_out_of_reach(each)]
     # A straggler of hours ago must not draw attention from the rank that the others wait for now.
     found = {} if anyone_waits else {rank: Suspicion.NAMED for each in current for rank in each.ranks}
     found |= {rank: Suspicion.BROKEN for rank, state in enumerate(states) if state in _BROKEN}
     found |= dict.fromkeys(ends, Suspicion.AWAITED)
     return found | {rank: Suspicion.BLAMED for each in current if each.action for rank in each.ranks}
+
+
+def _only_out_of_reach(incident: Incident) -> bool:
+    """Its ranks did nothing wrong. Once they are back in the same attempt, the incident is only noted."""
+    return incident.kind == Incident.NODE and incident.result in (Incident.OUT_OF_REACH, Incident.NOTED)

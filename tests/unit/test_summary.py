@@ -178,6 +178,13 @@ def test_the_webhook_hears_of_an_ending_that_is_taken_back():
     assert [views.details(Entry(each))["attempts"][0]["fault"] for each in (lost, back)] == ["node", None]
 
 
+@pytest.mark.parametrize(("kind", "named"), [("NODE", []), ("STRAGGLER", [2])])
+def test_a_noted_incident_marks_its_ranks_unless_they_were_only_out_of_reach(kind, named):
+    report = training(incidents=[{"kind": kind, "ranks": [2], "result": "NOTED"}])
+
+    assert views.details(Entry(report))["grid"]["named"] == named
+
+
 def test_a_job_out_of_reach_loses_time_before_it_has_an_incident_and_has_no_rate():
     report = with_ranks(training(lost_s=12), state="UNREACHABLE")
     lines = [line.text for line in status_view.lines(report, running=True)]
