@@ -34,6 +34,7 @@ class Jobs:
         """An embedded supervisor ends with its own job, so it takes `only` the job of that name."""
         self.saver: Saver[Save] = Saver(lambda save: history.save(save.report, save.state), warn)
         self.listeners: list[Callable[[Report], None]] = []  # Each is given every report that the core publishes.
+        self.address = ""  # What `--supervisor` takes to reach a daemon, once it listens.
         self._history = history
         self._warn = warn
         self._only = only
@@ -51,6 +52,10 @@ class Jobs:
     async def flush(self) -> None:
         """Waits until the history has what was published so far, unless the disk is slow."""
         await asyncio.to_thread(self.saver.flush, _HISTORY_S)
+
+    async def earlier(self, most: int) -> list[Report]:
+        """The last jobs in the history, the oldest first. An embedded supervisor has only its own job to show."""
+        return [] if self._only is not None else await asyncio.to_thread(self._history.recent, most)
 
     async def host_for(self, hello: Hello) -> JobHost:
         admission.check_limits(hello)

@@ -17,9 +17,9 @@ from nccl_supervisor.proto.text import (
 )
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.view.rank_summary import Suspicion
 from nccl_supervisor.supervisor.view.terminal import display, stacks_view
 from nccl_supervisor.supervisor.view.terminal.display import Line
-from nccl_supervisor.supervisor.view.terminal.ranks_view import Suspicion
 
 _LAST_COLLECTIVES = 3
 _MAX_MESSAGE = 200
@@ -111,7 +111,8 @@ def _exceptions(ranks: Sequence[RankObservation], *, full: bool) -> list[Line]:
 def _process_text(seen: RankObservation) -> str:
     if seen.HasField("exit"):
         memory = f"; out of memory: {seen.exit.out_of_memory}" if seen.exit.out_of_memory else ""
-        return f"ended with {exit_text(seen.exit.status)}{memory}"
+        how = ", status unknown" if seen.exit.status_unknown else f" with {exit_text(seen.exit.status)}"
+        return f"ended{how}{memory}"
     facts = {
         "unwatched": not seen.HasField("heartbeat"),
         "stopped by a signal": seen.stopped,
