@@ -10,6 +10,8 @@ MAX_RANKS = 65_536
 
 
 class Layout:
+    """The ranks of each place, and the place of each rank."""
+
     def __init__(self, start: Start) -> None:
         sizes = start.node_sizes or [start.world_size // start.nodes] * start.nodes
         self._ranks = [range(*bounds) for bounds in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

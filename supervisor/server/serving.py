@@ -20,7 +20,7 @@ _OPEN_FILES = 65_536
 
 
 class ListenError(Exception):
-    pass
+    """Why the supervisor cannot listen on an address, in a sentence for the user."""
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,8 @@ class Story(Cluster):
             "verdicts": [(each.attempt, *named(each), Incident.Result.Name(each.result)) for each in report.incidents],
             "held": report.held_s > 0,
             "strikes": self.strikes,
-            "exits": {name: node.exit_status for name, node in self.agents.items()},
+            # A node that leaves has a status of its own, whatever it hears.
+            "exits": {name: node.exit_status for name, node in self.agents.items() if not node.state.leaving},
         }
 
 

@@ -104,8 +104,8 @@ def test_a_back_off_is_kept():
 
 @pytest.mark.parametrize("absence", ["between attempts", "new agent", "new supervisor"])
 def test_strikes_outlast_a_nodes_absence(absence):
-    job = Cluster(CRASH, CRASH, TRAINING, nodes=2, max_restarts=5)
-    job.run(7)
+    job = Cluster(CRASH, TRAINING, CRASH, TRAINING, nodes=2, max_restarts=5).run(7)
+    struck = job["a"]
     if absence == "between attempts":
         job["b"].ignores = {"teardown"}
         job.command("RESTART").run(1)["a"].disconnect()
@@ -113,12 +113,14 @@ def test_strikes_outlast_a_nodes_absence(absence):
         job["b"].connect()
         job.run(1).reconnect()
     elif absence == "new agent":
-        job["a"].lose_power()
-        job.run(40).add_node("z", node="node-a")
+        struck = job.add_node("z", node="node-a")
+        job.run(1)["a"].leave(signal=signal.SIGTERM)
     else:
-        job.kill_supervisor(keep_state=False).reconnect()
+        job.kill_supervisor(keep_state=False).reconnect().run(1).command("RESTART")
+    spare = job.run(4).add_node()
+    assert (job.job.attempt, struck.running) == (2, True)
 
-    assert job.run(1).strikes["node-a"] >= 1
+    assert (job.run(10).job.attempt, struck.running, spare.running) == (3, False, True)
 
 
 def test_a_node_that_is_lost_twice_gives_way_to_a_spare():

@@ -1,7 +1,7 @@
-"""The history in a folder that many nodes share, and the one that release 0.1.0 left there.
+"""The history in a folder that many nodes share, and what earlier releases left there.
 
-That release (commit d8e71ee) wrote release-0.1.0/history.db by running three jobs, and incidents.jsonl is what its
-`supervisor incidents ID --json` said of each.
+Release 0.1.0 (commit d8e71ee) wrote release-0.1.0/history.db, and commit 9b1efff wrote release-9b1efff/history. Beside
+each, incidents.jsonl is what that release's `supervisor incidents ID --json` said of each job.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from pathlib import Path
 import pytest
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.proto.v1.supervisor_pb2 import StateCopy
 from nccl_supervisor.supervisor.server.storage import history
 from nccl_supervisor.supervisor.server.storage.history import History, HistoryError
 from support.sandbox import DEADLINE_S
@@ -77,6 +78,25 @@ def test_what_the_release_stored_opens_whole_beside_new_jobs(sandbox, state, old
     assert sandbox.json("incidents", "later") == [job.report]
     assert sorted(History(state).names()) == ["größe 7/b", "later", "llama", "llama"]
     assert old_file.read_bytes() == (RELEASED / "history.db").read_bytes()
+
+
+def test_files_without_a_job_state_open_whole(sandbox, state):
+    released = RELEASED.with_name("release-9b1efff")
+    shutil.copytree(released / "history", state / "history")
+    jobs = [json.loads(line) for line in (released / "incidents.jsonl").read_text().splitlines()]
+
+    assert as_far_as(jobs, [sandbox.json("incidents", job["job"])[0] for job in jobs]) == jobs
+    assert [History(state).latest_with_state(job["id"])[1] for job in jobs] == [None, None]
+
+
+def test_a_job_state_is_kept_beside_its_report_and_an_earlier_release_reads_past_it(state):
+    past, report, copy = History(state), Report(id="a", job="a", attempt=2), StateCopy(term=7, job_state=b"state")
+    past.save(report, copy)
+    [path] = past.path.iterdir()
+    as_a_release_reads_it = Report.FromString(path.read_bytes())
+    as_a_release_reads_it.DiscardUnknownFields()
+
+    assert (past.latest_with_state("a"), past.latest("a"), as_a_release_reads_it) == ((report, copy), report, report)
 
 
 def test_a_daemon_serves_what_the_release_stored(sandbox, old_file):

@@ -1,6 +1,7 @@
 """`supervisor serve`, the operator's commands, and a supervisor that dies."""
 
 import shutil
+import signal
 
 import pytest
 
@@ -114,3 +115,60 @@ def test_a_second_daemon_cannot_take_the_port(sandbox):
 
     assert (result.returncode, result.stderr.count("\n")) == (2, 1), result.stderr
     assert "cannot listen on" in result.stderr
+
+
+def test_a_fresh_node_that_greets_a_new_daemon_first_does_not_erase_the_jobs_incidents(sandbox):
+    daemon = sandbox.serve("--state-dir=daemon")
+    remote = f"--supervisor={daemon.address}"
+    script = "echo up; [ $TORCHELASTIC_RESTART_COUNT = 1 ] && exec sleep 3600"
+    command = [remote, "--job=llama", "--nnodes=2", "--max-restarts=1", "--no-python", "sh", "-c", script]
+    no_report = {"NCCL_SUPERVISOR_REPORT": ""}  # An agent with a report would hand the incidents back by itself.
+    members = [sandbox.start(*command, env=no_report) for _ in range(2)]
+    for member in members:
+        member.wait_for_output("up", 2)
+    [before] = sandbox.json("incidents", "llama", remote)
+
+    for member in members:
+        member.process.send_signal(signal.SIGSTOP)
+    daemon.process.terminate()
+    daemon.process.wait()
+    daemon = sandbox.serve("--state-dir=daemon", port=daemon.port)
+    fresh = sandbox.start(*command, env=no_report)
+    fresh.wait_for(lambda: "job llama: attempt 0 waiting" in daemon.stderr, "its greeting")
+    for member in members:
+        member.process.send_signal(signal.SIGCONT)
+    daemon.wait_for(lambda: "job llama: attempt 1 running" in daemon.stderr, "the takeover")
+    sandbox.command("stop", "llama", remote)
+    for node in (*members, fresh):
+        node.finish(143)
+
+    [after] = sandbox.json("incidents", "llama", remote)
+    [first], [last] = before["incidents"], after["incidents"]
+    assert (after["id"], last["summary"], last["evidence"]) == (before["id"], first["summary"], first["evidence"])
+    assert first["evidence"]["ranks"]
+
+
+def test_a_node_that_missed_the_end_hears_it_from_the_next_daemon_and_the_report_stays(sandbox):
+    daemon = sandbox.serve("--state-dir=daemon")
+    remote = f"--supervisor={daemon.address}"
+    away, near = (sandbox.start(remote, "--job=llama", "--nnodes=2", "--node-timeout=1", *SLEEPER) for _ in range(2))
+    for node in (away, near):
+        node.wait_for_output("up")
+    away.process.send_signal(signal.SIGSTOP)
+    sandbox.command("stop", "llama", remote)
+    ended = near.finish(143).report
+    daemon.process.terminate()
+    daemon.process.wait()
+
+    sandbox.serve("--state-dir=daemon", port=daemon.port)
+    away.process.send_signal(signal.SIGCONT)
+    assert [away.finish(143).report] == sandbox.json("incidents", "llama", remote) == [ended]
+
+
+def test_at_debug_level_the_log_shows_each_event_and_action_of_both_cores(sandbox):
+    quiet = sandbox.run("--job=llama", "--no-python", "true")
+    log = sandbox.run("--job=llama", "--log-level=DEBUG", "--no-python", "true").stderr
+
+    for line in ("job llama (WAITING -> STARTING): event Heard(", "node:   action StartWorkers(0, ", "action Exit(0)"):
+        assert line in log, log
+    assert "debug" not in quiet.stderr

@@ -15,6 +15,7 @@ from nccl_supervisor.ncclext.shared import presence
 from support.nodes import verdicts, wait_until_training
 from support.ports import reserved_port
 from support.sandbox import BACKENDS, NEVER, REPOSITORY, SCRIPTS, wait_for
+from support.sidecars import WAITS, is_running, worker
 
 pytestmark = pytest.mark.long
 
@@ -106,20 +107,6 @@ def test_the_pods_of_the_manifest(sandbox, volumes, shares_pids, backend):
         assert sidecar.acted_on[0]["aborted"] == (2 if backend == "nccl" else 0), sidecar.log
         assert "rank 1 is idle at resumable.py" in sidecar.stderr
         assert ("cannot see the workers' processes" in sidecar.stderr) != shares_pids
-
-
-def worker(sandbox, volumes, text, prefix=()):
-    """One that starts as torchrun's do, with no torch."""
-    env = {"RANK": "0", "WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "x", "NCCL_SUPERVISOR_SOCKET": f"{volumes}/s"}
-    env["PYTHONPATH"] = str(REPOSITORY / "src/nccl_supervisor/ncclext/boot")
-    return sandbox.spawn(*prefix, sys.executable, "-uc", text, env=env, start_new_session=True)
-
-
-def is_running(sidecar):
-    return sidecar.report_path.exists() and sidecar.report["state"] == "running"
-
-
-WAITS = "import os, time\nprint('up')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)\n"
 
 
 def test_it_can_end_with_the_trainer_however_that_ends(sandbox, volumes):

@@ -51,6 +51,8 @@ FLAGS = [
 
 @dataclass
 class Setup:
+    """All that the flags of `run` or `agent` say about the job, and where its supervisor is."""
+
     hello: Hello
     report: ReportFile | None
     monitoring: monitoring.Monitoring

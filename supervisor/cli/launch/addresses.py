@@ -13,6 +13,8 @@ _claims: list[socket.socket] = []  # Held until we exit.
 
 @dataclass(frozen=True)
 class HostPort:
+    """An address as a flag gives it. An IPv6 host has no brackets here."""
+
     host: str
     port: int
 

@@ -16,6 +16,8 @@ from nccl_supervisor.supervisor.cli.client.as_json import as_json, dumps
 
 @dataclass(frozen=True)
 class ReportFile:
+    """The file of `--report`, which is replaced whole on each change."""
+
     path: Path
     # Not the pid: nodes that share the folder write the same report, and may have the same pid.
     _writer: str = field(default_factory=new_id)

@@ -23,11 +23,15 @@ _READS = 10
 
 
 class UnreadableError(Exception):
+    """Which file cannot be read, and why."""
+
     def __init__(self, path: Path, reason: object) -> None:
         super().__init__(f"cannot read the history in {path}: {reason}")
 
 
 class OldHistory:
+    """The paths of the database and of its journal. No connection is kept."""
+
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
         self._journal = path.with_name(f"{path.name}-journal")

@@ -165,5 +165,5 @@ def _incident(incident: Incident) -> View:
         "lost_s": incident.lost_s,
         "phases": [(field.name.removesuffix("_s").replace("_", " "), seconds) for field, seconds in phases],
         "recorder_dumps": plain(incident.recorder_dumps),
-        "witnesses": [(seen.rank, seen.rank in incident.ranks) for seen in incident.evidence.ranks],
+        "evidence_ranks": [(seen.rank, seen.rank in incident.ranks) for seen in incident.evidence.ranks],
     }

@@ -45,7 +45,7 @@ class Incident {
 
   show(incident) {
     this.#incident = incident;
-    const { kind, acted_on: actedOn, summary, at, attempt, lost_s: lostS, witnesses } = incident;
+    const { kind, acted_on: actedOn, summary, at, attempt, lost_s: lostS, evidence_ranks: evidenceRanks } = incident;
     update(this.#summary, [kind, summary, duration(lostS), clock(at)], () => [
       el(`span.kind.${actedOn ? "bad" : "warn"}`, kind),
       el("span.what", summary),
@@ -53,11 +53,11 @@ class Incident {
     ]);
     if (!this.element.open) return;
     update(this.#story, { ...incident, lost_s: null }, story);
-    update(this.#tabs, witnesses, () => {
-      if (!witnesses.length) return el("p.muted", "No evidence is kept.");
-      return [el("h3", "Evidence of rank"), witnesses.map((each) => this.#tab(each))];
+    update(this.#tabs, evidenceRanks, () => {
+      if (!evidenceRanks.length) return el("p.muted", "No evidence is kept.");
+      return [el("h3", "Evidence of rank"), evidenceRanks.map((each) => this.#tab(each))];
     });
-    if (this.#rank === null && witnesses.length) this.#showEvidence(witnesses[0][0]);
+    if (this.#rank === null && evidenceRanks.length) this.#showEvidence(evidenceRanks[0][0]);
   }
 
   #tab([rank, blamed]) {
