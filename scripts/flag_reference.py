@@ -53,7 +53,7 @@ def _table(flags: Sequence[click.Option]) -> str:
 def _row(flag: click.Option) -> tuple[str, str, str, str]:
     meaning, _, stated = (flag.help or "").partition("  [default: ")
     shown = flag.show_default or type(flag.default) is int
-    default = stated.removesuffix("]") or (str(flag.default) if shown else "")
+    default = stated.removesuffix("]") or (str(flag.default).removesuffix(".0") if shown else "")
     choices = "|".join(map(str, flag.type.choices)) if isinstance(flag.type, click.Choice) else ""
     value = "" if flag.is_flag else f" {choices or flag.metavar or flag.type.name.upper()}"
     variables = [flag.envvar] if isinstance(flag.envvar, str) else flag.envvar or []

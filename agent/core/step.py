@@ -79,9 +79,8 @@ def _obey(state: NodeState, message: pb.SupervisorMessage, now: float) -> list[A
         return [] if _is_companion(state) and not state.leaving else [actions.Exit(message.end.exit_status)]
     elif kind == "start":
         return _start(state, message.attempt, message.start, now)
-    elif message.stop.signal and _is_companion(state):
-        is_known, state.stop_passed_on = message.stop.reminder and state.stop_passed_on, True
-        return [] if is_known else [actions.SignalLauncher(message.stop.signal)]
+    elif kind == "stop" and message.stop.signal and _is_companion(state):
+        return _pass_on_stop(state, message.stop)
     elif message.attempt == state.attempt:
         return _obey_in_attempt(state, message)
     return []
@@ -89,13 +88,21 @@ def _obey(state: NodeState, message: pb.SupervisorMessage, now: float) -> list[A
 
 def _start(state: NodeState, attempt: int, start: pb.Start, now: float) -> list[Action]:
     is_next = state.stage == Stage.READY and (state.attempt is None or attempt > state.attempt)
-    if not is_next or (state.leaving and not state.hello.job.escorted):
+    if not is_next:
         return []
+    if state.leaving and not state.hello.job.escorted:  # The Start crossed our Leaving. We have nothing to end.
+        return [actions.Send(state.answer)] if state.answer else []
     state.attempt, state.stage, state.needed_at = attempt, Stage.RUNNING, now
     state.fenced, state.answer, state.look_id = False, None, 0
     state.hello.start.CopyFrom(start)
     state.hello.ClearField("plan")
     return [actions.StartWorkers(attempt, start)]
+
+
+def _pass_on_stop(state: NodeState, stop: pb.Stop) -> list[Action]:
+    """An operator's stop is for the launcher, whatever the attempt."""
+    is_known, state.stop_passed_on = stop.reminder and state.stop_passed_on, True
+    return [] if is_known else [actions.SignalLauncher(stop.signal)]
 
 
 def _obey_in_attempt(state: NodeState, message: pb.SupervisorMessage) -> list[Action]:

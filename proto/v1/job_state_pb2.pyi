@@ -74,7 +74,7 @@ class JobState(google.protobuf.message.Message):
     RESTARTS_FIELD_NUMBER: builtins.int
     SHORT_ATTEMPTS_FIELD_NUMBER: builtins.int
     LAST_HANG_FIELD_NUMBER: builtins.int
-    ENDED_HEALTHY_FIELD_NUMBER: builtins.int
+    MAY_STILL_TRAIN_FIELD_NUMBER: builtins.int
     STOP_WANTED_FIELD_NUMBER: builtins.int
     HAD_PAUSE_FIELD_NUMBER: builtins.int
     HOLD_LEFT_S_FIELD_NUMBER: builtins.int
@@ -98,7 +98,7 @@ class JobState(google.protobuf.message.Message):
     """The restarts used, counting one that has been decided on."""
     short_attempts: builtins.int
     """How many attempts in a row have failed within a minute."""
-    ended_healthy: builtins.bool
+    may_still_train: builtins.bool
     """The attempt is being ended without a fault, so members that do not answer may still be training."""
     stop_wanted: builtins.bool
     """An operator has stopped a job that another launcher runs."""
@@ -156,7 +156,7 @@ class JobState(google.protobuf.message.Message):
         restarts: builtins.int = ...,
         short_attempts: builtins.int = ...,
         last_hang: nccl_supervisor.proto.v1.observation_pb2.Frame | None = ...,
-        ended_healthy: builtins.bool = ...,
+        may_still_train: builtins.bool = ...,
         stop_wanted: builtins.bool = ...,
         had_pause: builtins.bool = ...,
         hold_left_s: builtins.float | None = ...,
@@ -167,7 +167,7 @@ class JobState(google.protobuf.message.Message):
         history: nccl_supervisor.proto.v1.report_pb2.Report | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "history", b"history", "hold_left_s", b"hold_left_s", "last_hang", b"last_hang", "order", b"order", "plan", b"plan", "spec", b"spec", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "backoff_left_s", b"backoff_left_s", "ended_healthy", b"ended_healthy", "had_pause", b"had_pause", "history", b"history", "hold_left_s", b"hold_left_s", "killed", b"killed", "last_hang", b"last_hang", "members", b"members", "order", b"order", "phase", b"phase", "plan", b"plan", "restarts", b"restarts", "revision", b"revision", "short_attempts", b"short_attempts", "spec", b"spec", "spec_agent", b"spec_agent", "start", b"start", "stop_wanted", b"stop_wanted", "strikes", b"strikes", "term", b"term", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "backoff_left_s", b"backoff_left_s", "had_pause", b"had_pause", "history", b"history", "hold_left_s", b"hold_left_s", "killed", b"killed", "last_hang", b"last_hang", "may_still_train", b"may_still_train", "members", b"members", "order", b"order", "phase", b"phase", "plan", b"plan", "restarts", b"restarts", "revision", b"revision", "short_attempts", b"short_attempts", "spec", b"spec", "spec_agent", b"spec_agent", "start", b"start", "stop_wanted", b"stop_wanted", "strikes", b"strikes", "term", b"term", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload

@@ -139,6 +139,8 @@ class Report(google.protobuf.message.Message):
     UNWATCHED_GROUPS_FIELD_NUMBER: builtins.int
     ENDING_CAUSE_FIELD_NUMBER: builtins.int
     ENDING_REASON_FIELD_NUMBER: builtins.int
+    TAKING_OVER_FIELD_NUMBER: builtins.int
+    LAST_ATTEMPT_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Of this format: 1."""
     job: builtins.str
@@ -174,6 +176,10 @@ class Report(google.protobuf.message.Message):
     ending_cause: global___Report.Cause.ValueType
     ending_reason: builtins.str
     """The part of `ending` that gives the reason, such as "only 1 of 2 nodes came in 600 s". Empty if there is none."""
+    taking_over: builtins.bool
+    """A new supervisor is hearing from the job's nodes. The state is WAITING meanwhile, even if the workers train."""
+    last_attempt: builtins.bool
+    """The workers are being ended, and no attempt will follow."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]: ...
     @property
@@ -222,9 +228,11 @@ class Report(google.protobuf.message.Message):
         unwatched_groups: collections.abc.Iterable[global___UnwatchedGroups] | None = ...,
         ending_cause: global___Report.Cause.ValueType = ...,
         ending_reason: builtins.str = ...,
+        taking_over: builtins.bool = ...,
+        last_attempt: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "last_attempt", b"last_attempt", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___Report = Report

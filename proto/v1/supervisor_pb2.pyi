@@ -155,7 +155,7 @@ class StateCopy(google.protobuf.message.Message):
     JOB_STATE_FIELD_NUMBER: builtins.int
     AGE_S_FIELD_NUMBER: builtins.int
     term: builtins.int
-    """Those of the JobState. Of two copies, the one with the higher term, and then revision, is newer."""
+    """Those of the JobState. An agent keeps the copy with the highest term, and then revision."""
     revision: builtins.int
     job_state: builtins.bytes
     age_s: builtins.float

@@ -66,6 +66,22 @@ class JobHost:
     def started(self) -> bool:
         return self._job.attempt is not None
 
+    @property
+    def has_only_spares(self) -> bool:
+        return self._job.has_only_spares
+
+    @property
+    def takes_new_nodes(self) -> bool:
+        """A job that all its nodes have left, or whose launchers were told to stop, gives way to a new launch."""
+        return bool(self.outboxes) and not self._job.stop_wanted
+
+    def fits(self, hello: Hello) -> bool:
+        try:
+            self._job.check_fit(hello)
+        except RefusedError:
+            return False
+        return True
+
     def remember(self, report: Report, state: StateCopy | None) -> None:
         if state:
             state.age_s += max(time.time() - report.updated_at, 0.0)

@@ -42,9 +42,10 @@ class Jobs:
         self._hosts: dict[str, JobHost] = {}  # By id, the oldest first.
 
     def named(self, job: str) -> list[JobHost]:
-        """Those of this name or id, or all, that have not ended."""
+        """Those of this name or id, or all, that have not ended. The last is the one that a name most likely means."""
         self._forget_deserted()
-        return [host for host in self._hosts.values() if not host.ended and job in ("", host.spec.name, host.spec.id)]
+        hosts = [host for host in self._hosts.values() if not host.ended and job in ("", host.spec.name, host.spec.id)]
+        return sorted(hosts, key=lambda host: not host.has_only_spares) if job else hosts
 
     async def past(self, job: str) -> Report | None:
         return await self._read_history(self._history.latest, job)
@@ -70,13 +71,13 @@ class Jobs:
             saved = await self._read_history(self._history.latest_with_state, spec.id)
         if hello.joined and spec.id in self._hosts:
             return self._hosts[spec.id]
-        # A job that all its nodes have left does not stand in the way of a new one of its name.
-        namesakes = [host for host in self.named(spec.name) if host.outboxes]
-        if namesakes and not (saved or takeover.has_run(hello)):
-            return namesakes[-1]
-        if namesakes and not namesakes[-1].started and not (saved and _is_over(saved[0])):
+        namesake = next((host for host in reversed(self.named(spec.name)) if host.takes_new_nodes), None)
+        is_new_node = not (saved or takeover.has_run(hello))
+        if namesake and is_new_node:
+            return namesake
+        if namesake and not namesake.started and namesake.fits(hello) and (not saved or _goes_on(saved[0], hello)):
             # New nodes were here first, as when the node that hosts the supervisor has been replaced.
-            host = self._hosts.pop(namesakes[-1].spec.id)
+            host = self._hosts.pop(namesake.spec.id)
             host.spec.id = spec.id
         elif len(self.named("")) >= MAX_JOBS:
             raise RefusedError(f"the supervisor already has {MAX_JOBS} jobs, which is the limit")
@@ -120,8 +121,8 @@ class Jobs:
                 (self._logged or {}).pop(job_id, None)
 
 
-def _is_over(report: Report) -> bool:
-    return report.HasField("exit_status") and report.ending_cause != Report.ALL_NODES_LOST
+def _goes_on(saved: Report, hello: Hello) -> bool:
+    return not saved.HasField("exit_status") or takeover.takes_back(saved.ending_cause, hello)
 
 
 def _news(report: Report) -> str:

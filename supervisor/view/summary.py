@@ -24,6 +24,7 @@ class Condition(enum.Enum):
     """How a job stands. The values are public: the metrics and the webhook carry them."""
 
     PENDING = "pending"  # It waits for nodes or for its launcher, and no fault is the cause.
+    TAKING_OVER = "taking_over"  # A new supervisor does not know yet whether it trains.
     STARTING = "starting"  # Until every rank has been through a collective.
     TRAINING = "training"
     WAITING = "waiting"  # Some rank waits for another.
@@ -35,7 +36,7 @@ class Condition(enum.Enum):
     PARTLY_UNWATCHED = "partly_unwatched"
     RESTARTING = "restarting"  # After a fault, until the next attempt starts.
     FAILING = "failing"  # After a fault that ends the job, until its workers are gone.
-    STOPPING = "stopping"  # Its workers are being ended, and no fault is the cause.
+    STOPPING = "stopping"  # Its workers are being ended, and no fault decides what follows.
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     STOPPED = "stopped"
@@ -54,6 +55,7 @@ class Tone(enum.Enum):
 # Each condition's words, its tone, and what it means if the words leave that open.
 _WORDING = {
     Condition.PENDING: ("Not training", Tone.WARN, "the next attempt has not started"),
+    Condition.TAKING_OVER: ("Taking over", Tone.NEUTRAL, "a new supervisor is hearing from the nodes"),
     Condition.STARTING: ("Not training yet", Tone.NEUTRAL, "before its first collective"),
     Condition.TRAINING: ("Training", Tone.GOOD, ""),
     Condition.WAITING: ("Waiting", Tone.WARN, ""),
@@ -75,7 +77,7 @@ _ENDINGS = {Report.SUCCEEDED: Condition.SUCCEEDED, Report.FAILED: Condition.FAIL
 _PAST = (*_ENDINGS.values(), Condition.UNKNOWN)
 _CAUSES = {value: name.lower() for name, value in Report.Cause.items()}
 _EXCUSED_BY_A_HOLD = (Condition.WAITING, Condition.QUIET, Condition.IN_TROUBLE)
-_WITHOUT_WORKERS = (Condition.PENDING, Condition.STOPPING, Condition.UNKNOWN)
+_WITHOUT_RANK_COUNTS = (Condition.PENDING, Condition.TAKING_OVER, Condition.STOPPING, Condition.UNKNOWN)
 
 
 @dataclass(frozen=True)
@@ -165,11 +167,15 @@ def _condition(
         return _ENDINGS[report.state]
     if not supervised:
         return Condition.UNKNOWN
-    if ranks.all_are(RankStatus.UNREACHABLE):
+    if report.taking_over:
+        return Condition.TAKING_OVER
+    if report.state != Report.WAITING and ranks.all_are(RankStatus.UNREACHABLE):  # Between attempts, none has a rank.
         return Condition.UNREACHABLE
     if report.state in (Report.WAITING, Report.STOPPING):
-        if fault:
-            return Condition.RESTARTING if fault.action == Incident.RESTART else Condition.FAILING
+        if fault and fault.action != Incident.RESTART:
+            return Condition.FAILING
+        if fault and not report.last_attempt:
+            return Condition.RESTARTING
         return Condition.PENDING if report.state == Report.WAITING else Condition.STOPPING
     if ranks.broken:
         return Condition.IN_TROUBLE
@@ -202,7 +208,7 @@ def _reason(report: Report, condition: Condition, ranks: RankSummary, fault: Inc
     if condition in (Condition.RESTARTING, Condition.FAILING):
         return fault_text
     meaning = _WORDING[condition][2]
-    if condition in _WITHOUT_WORKERS:
+    if condition in _WITHOUT_RANK_COUNTS:
         return meaning
     held = "on hold" if report.held_s and condition != Condition.HELD else ""
     return "; ".join(filter(None, (held, meaning, counts_text(ranks.counts))))

@@ -137,6 +137,20 @@ def test_new_pods_take_over_when_every_old_one_is_lost():
     assert (story.report.attempt, [rank.node for rank in story.report.ranks]) == (1, ["c", "d"])
 
 
+def test_a_stop_that_no_node_heard_still_holds_when_one_returns_to_a_job_that_was_given_up():
+    story = two_nodes()
+    start = story.last("a", "start")
+    for node in "ab":
+        story.handle(Lost(node))
+    story.handle(Ordered(pb.ControlRequest(command="STOP")))
+    story.wait(40)
+    assert (story.report.ending_cause, story.last("a", "stop")) == (Report.ALL_NODES_LOST, None)
+
+    story.say("a", hello=pb.Hello(job=story.spec, agent_id="a", workers=1, joined=True, start=start, keeps_state=True))
+    story.wait(4)
+    assert story.last("a", "stop").signal == 15
+
+
 def test_a_restart_that_would_end_the_job_is_refused():
     with pytest.raises(RefusedError, match="no restart left"):
         two_nodes(max_restarts=0).handle(Ordered(pb.ControlRequest(command="RESTART")))

@@ -238,7 +238,7 @@ def test_a_new_supervisor_restarts_nobody_and_keeps_the_budget(keep_state):
     job = Cluster(CRASH, late_crash, nodes=2, spares=1).run(10)
     job.kill_supervisor(keep_state=keep_state)
     job.run(20)["c"].connect()
-    report = job.run(1).reconnect().run(0.2).report
+    report = job.run(1).reconnect().await_takeover().report
 
     assert (outcome(report)[:2], report.restarts, len(report.incidents)) == (("running", 1), 1, 1)
     assert (outcome(job.run_to_end()), named(job.incidents[-1])) == (("failed", 1, 1), ("crash", [1]))
@@ -296,3 +296,12 @@ def test_a_large_job_is_looked_at_in_a_sample_until_that_explains_nothing(story,
     assert named(job.run_to_incident(within_s=9)) == verdict
     looked_at = sum(agent.looks > 0 for agent in job.agents.values())
     assert looked_at in (range(2, 40) if verdict[0] == "hang" else [100])
+
+
+def test_a_signal_that_crosses_the_start_stops_the_job_at_once():
+    job = Cluster(nodes=2, lag=lambda: 0.2)
+    job.run(2, until=lambda: job.job.attempt == 0)
+    for node in job.agents.values():
+        node.leave(signal=signal.SIGTERM)
+
+    assert (outcome(job.run_to_end(within_s=5)), job["a"].starts) == (("stopped", 0, 143), [])

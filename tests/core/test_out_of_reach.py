@@ -37,6 +37,32 @@ def test_a_spare_takes_over_once_an_operator_says_so():
     assert (report.incidents[0].result, report.lost_s) == (Incident.RECOVERED, pytest.approx(40, abs=1))
 
 
+@pytest.mark.parametrize("hold_s", [0, 3600])
+def test_the_operator_need_not_wait_for_the_incident(hold_s):
+    job = Cluster(TRAINING, TRAINING, spares=1).run(5).command("HOLD", hold_s=hold_s)
+    job["a"].lose_power()
+    report = job.run(5).command("RESTART").run_to_end()
+
+    assert (outcome(report), job["b"].exit_status) == (("succeeded", 1, 0), 0)
+
+
+def test_a_restart_during_a_short_break_in_the_link_is_an_ordinary_one():
+    job = cut_off(Cluster(TRAINING, TRAINING, spares=1).run(5), "a").run(1).command("RESTART").run(5)
+
+    assert (outcome(job.reconnect().run_to_end()), len(job["a"].starts), job["b"].starts) == (
+        ("succeeded", 1, 0),
+        2,
+        [],
+    )
+
+
+def test_ranks_that_nobody_could_reach_are_not_said_to_be_killed():
+    job = Cluster(TRAINING, TRAINING, spares=1).run(5)
+    job["a"].lose_power()
+
+    assert job.run(40).command("RESTART").run(2).incidents[0].outcome.startswith("restarted (0 of 1)")
+
+
 def test_spares_leave_after_the_join_timeout():
     job = Cluster(TRAINING, spares=1, join_timeout_s=100).run(5)
     job["a"].lose_power()
@@ -101,10 +127,26 @@ def test_the_failure_is_taken_back_if_a_member_returns(new_supervisor, earlier_r
     if new_supervisor:
         job.kill_supervisor(keep_state=True)
 
-    report = job.reconnect().run(2).report
-    assert (outcome(report)[0], report.lost_s, report.training_s) == ("running", 0, pytest.approx(47, abs=1))
+    report = job.reconnect().run(4).report
+    assert (outcome(report)[0], report.lost_s, report.training_s) == ("running", 0, pytest.approx(49, abs=1))
     assert [incident.action for incident in report.incidents] == [Incident.NONE]
     assert outcome(job.run_to_end()) == ("succeeded", 0, 0)
+
+
+@pytest.mark.parametrize("new_supervisor", [False, True])
+def test_a_verdict_that_no_member_heard_still_holds_when_the_failure_is_taken_back(new_supervisor):
+    job = Cluster({1: [STEP, work(5), Die()], "rest": [STEP, STEP]}, nodes=2, node_timeout_s=10)
+    job["a"].ignores = job["b"].ignores = {"fence", "state"}
+    job.run_to_incident(within_s=7)
+    assert cut_off(job, "ab").run(25).report.ending_cause == Report.ALL_NODES_LOST
+    if new_supervisor:
+        job.kill_supervisor(keep_state=True)
+    job["a"].ignores = job["b"].ignores = set()
+
+    job.reconnect().run(1)
+    report = job.run_to_end()
+    assert (outcome(report), report.restarts) == (("succeeded", 1, 0), 1)
+    assert [(named(each), each.result) for each in report.incidents] == [(("crash", [1]), Incident.RECOVERED)]
 
 
 def test_a_job_that_loses_every_node_between_attempts_ends_and_can_come_back():

@@ -52,7 +52,7 @@ def test_a_stop_given_during_a_teardown_is_not_lost(era):
     job = era.job(CRASH, nodes=2)
     job["b"].ignores = {"teardown"}
     job.run_to_incident(within_s=6)
-    job.run(1).command("STOP").run(1)
+    assert job.run(1).command("STOP").run(1).report.last_attempt
 
     report = era.replace_supervisor(job).run_to_end()
     assert (outcome(report), report.ending) == (("stopped", 0, 143), "was stopped by an operator")
@@ -65,8 +65,8 @@ def test_an_incident_does_not_stay_restarting(era):
     job.run_to_incident(within_s=6)
 
     [incident] = era.replace_supervisor(job.run(4)).run_to_end().incidents
-    assert incident.outcome.startswith("aborted 4 ranks and restarted (1 of 1); training again after 4")
-    assert (incident.result, incident.recovery_s) == (Incident.RECOVERED, pytest.approx(4, abs=1))
+    assert incident.outcome.startswith("aborted 4 ranks and restarted (1 of 1); training again after 7")
+    assert (incident.result, incident.recovery_s) == (Incident.RECOVERED, pytest.approx(7, abs=1))
 
 
 @pytest.mark.parametrize("earlier_release", [False, True])
@@ -116,7 +116,7 @@ def test_strikes_outlast_a_nodes_absence(absence):
         struck = job.add_node("z", node="node-a")
         job.run(1)["a"].leave(signal=signal.SIGTERM)
     else:
-        job.kill_supervisor(keep_state=False).reconnect().run(1).command("RESTART")
+        job.kill_supervisor(keep_state=False).reconnect().await_takeover().command("RESTART")
     spare = job.run(4).add_node()
     assert (job.job.attempt, struck.running) == (2, True)
 
@@ -155,22 +155,38 @@ def test_a_member_that_reports_late_with_a_later_state_is_believed():
     assert (outcome(report), report.restarts, list(report.incidents)) == (("succeeded", 1, 0), 0, [])
 
 
-def test_nothing_is_decided_until_the_members_have_reported():
+def test_nothing_is_decided_until_the_nodes_have_had_time_to_report():
     job = Cluster(TRAINING, nodes=2).run(5).kill_supervisor(keep_state=True)
     job["a"].connect()
 
-    assert list(job.run(1).report.waits) == [
-        "taking the job over from an earlier supervisor: 1 of 2 members have reported"
-    ]
+    assert job.run(1).report.taking_over
+    assert list(job.report.waits) == ["taking the job over from an earlier supervisor: 1 of 2 members have reported"]
     with pytest.raises(RefusedError, match="still taking over"):
         job.command("STOP")
-    assert job.reconnect().job.phase == phases.RUNNING
+    assert job.reconnect().await_takeover().job.phase == phases.RUNNING
+
+
+def test_a_spare_that_greets_the_new_supervisor_first_starts_nothing(era):
+    job = era.job(TRAINING, spares=1).run(5).kill_supervisor(keep_state=False)
+    job["b"].connect()
+
+    assert (outcome(job.run(1).reconnect().run_to_end()), job["b"].starts) == (("succeeded", 0, 0), [])
+
+
+@pytest.mark.parametrize("its_own_story", [CRASH, {"rest": [STEP, work(5)]}], ids=["crashed", "finished"])
+def test_a_replaced_member_that_greets_the_new_supervisor_first_decides_nothing(its_own_story):
+    job = Cluster(its_own_story, TRAINING, spares=1, max_restarts=3).run(2)
+    job["a"].disconnect()
+    job.run(35).command("RESTART").run(2).kill_supervisor(keep_state=False)["a"].connect()
+
+    report = job.run(1).reconnect().run_to_end()
+    assert (outcome(report), len(job["a"].starts), len(job["b"].starts)) == (("succeeded", 1, 0), 1, 1)
 
 
 def test_an_agent_drops_the_orders_of_an_earlier_term():
     job = Cluster(TRAINING).run(5)
     old_term = job["a"].state.job_state.term
-    job.kill_supervisor(keep_state=False).reconnect().run(1)
+    job.kill_supervisor(keep_state=False).reconnect().await_takeover()
 
     job["a"].obey(pb.SupervisorMessage(term=old_term, fence=pb.Fence()))
     assert job["a"].running

@@ -64,6 +64,9 @@ class Cluster:
                 agent.connect()
         return self
 
+    def await_takeover(self):
+        return self.run(10, until=lambda: self.job.phase != phases.RECOVERING).run(TICK_S)
+
     def join_world(self, agent, attempt):
         start = agent.start
         assert start.restarts <= self.spec.max_restarts, "the budget is exceeded"

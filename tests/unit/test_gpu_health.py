@@ -189,7 +189,7 @@ def test_an_xid_in_another_jobs_mig_instance_does_not_count(examine, visible, in
 
 
 def test_a_driver_that_hangs_on_one_gpu_does_not_hide_the_loss_of_another(examine, monkeypatch):
-    monkeypatch.setattr(health, "_CHECK_S", 2.0)
+    monkeypatch.setattr(health, "HEALTH_CHECK_S", 2.0)
     checks = examine({"first": {"errors": {"GetTotalEccErrors": "hang"}}, "errors": {"*": LOST}})
 
     assert (unfitness(checks), checks[-1].text) == ("GPU 1: GPU is lost", "the driver did not answer in 2 s")

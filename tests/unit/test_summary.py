@@ -49,6 +49,13 @@ STORIES = {
     "no node yet": (training(0, state="WAITING", attempts=[]), "pending", False),
     "set-up": (with_ranks(training(attempts=[{}]), state="STARTING"), "starting", False),
     "a restart": (training(state="STOPPING", incidents=[hang()]), "restarting", False),
+    "a stop during a restart": (training(state="STOPPING", incidents=[hang()], last_attempt=True), "stopping", False),
+    "a restart that waits for new nodes": (
+        with_ranks(training(state="WAITING", incidents=[hang()]), state="UNREACHABLE"),
+        "restarting",
+        False,
+    ),
+    "a takeover": (with_ranks(training(state="WAITING", taking_over=True), state="UNREACHABLE"), "taking_over", False),
     "no restart left": (training(state="STOPPING", incidents=[hang(action="FAIL")]), "failing", False),
     "a stop": (training(state="STOPPING", attempt=1, incidents=[hang()]), "stopping", False),
     "success": (training(state="SUCCEEDED", exit_status=0), "succeeded", False),

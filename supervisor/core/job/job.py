@@ -36,7 +36,7 @@ class Job:
         self._policy = ExternalPolicy(life) if spec.escorted else LaunchedPolicy(life)
         self._publisher = Publisher(life, self.report)
         self._supervision = Supervision(life, self._policy, self._publisher)
-        self._takeover = Takeover(life)
+        self._takeover = Takeover(life, self._publisher)
         self._announced_id = spec.id
         self._departures: list[Node] = []  # Nodes that are leaving or have ended their workers, until we act on it.
         self._deserted_at = math.inf  # When the last stream ended.
@@ -57,11 +57,23 @@ class Job:
     def look_pending(self) -> bool:
         return (watch := self._live_watch()) is not None and watch.look_pending
 
+    @property
+    def has_only_spares(self) -> bool:
+        """It has started, and none of its members is connected."""
+        return self.attempt is not None and all(node.start is None for node in self._life.roster.connected)
+
+    @property
+    def stop_wanted(self) -> bool:
+        return self._life.state.stop_wanted
+
+    def check_fit(self, hello: pb.Hello) -> None:
+        """Raises RefusedError if that node cannot join."""
+        if hello.agent_id not in self._life.roster.nodes:
+            admission.check_fit(hello, self._life.spec, self._life.roster)
+
     def remember(self, report: Report, state: pb.StateCopy | None, now: float) -> None:
         """Takes what an earlier supervisor saved of this job, before any of its nodes greets us."""
         self._takeover.read_history(report, state, now)
-        if self.phase == phases.ENDED:
-            self._publisher.take_as_published()
 
     def handle(self, event: Event, now: float) -> list[Action]:
         life = self._life
@@ -109,6 +121,8 @@ class Job:
             waits=[self._waiting_text(now)] if state == Report.WAITING else [],
             held_s=max(life.held_until - now, 0.0),
             escorted=life.spec.escorted,
+            taking_over=phase == phases.RECOVERING,
+            last_attempt=phase in phases.STOPPING and life.state.plan.final and not life.spec.escorted,
         )
         if diagnosis and (countdowns := diagnosis.countdowns):
             report.waits.extend(countdown_text(each, diagnosis.snapshot) for each in countdowns[:_MAX_WAITS_SHOWN])
@@ -197,8 +211,7 @@ class Job:
 
     def _welcome(self, hello: pb.Hello, attempt: int, now: float) -> None:
         life = self._life
-        if hello.agent_id not in life.roster.nodes:
-            admission.check_fit(hello, life.spec, life.roster)
+        self.check_fit(hello)
         node = life.roster.admit(hello, attempt, now)
         self._takeover.read_greeting(hello, attempt, now)
         # A job that has not started takes the id of an older one whose nodes join it. Then all must hear of it.

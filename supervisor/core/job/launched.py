@@ -87,7 +87,7 @@ class LaunchedPolicy(Policy):
         between_attempts = life.state.phase in phases.BETWEEN_ATTEMPTS
         if node.start is None or between_attempts:
             if node.hosts_supervisor or (len(life.roster.nodes) == 1 and between_attempts):
-                self._end(plans.without(node.name, leaving), leaving.signal or signal.SIGTERM, now)
+                self._end(plans.ending_without(node.name, leaving), leaving.signal or signal.SIGTERM, now)
             else:
                 life.out.dismiss(node, 1)
                 if leaving.reason:
@@ -102,10 +102,11 @@ class LaunchedPolicy(Policy):
     def restart(self, now: float) -> None:
         life = self._life
         life.out.say(job_log.RESTART_FOR_OPERATOR)
-        if life.journal.is_out_of_reach:  # The operator vouches that the members are down.
+        # An operator who restarts a job that shows as unreachable vouches that its members are down.
+        if life.journal.is_out_of_reach:
             life.give_up_members(plans.restart(), now)
-        else:
-            life.restart_without_fault(now)
+        else:  # They still get the node timeout to come back in.
+            life.restart_without_fault(now, known_to_be_down=all(n.lost_at is not None for n in life.roster.members))
 
     def stop(self, now: float) -> None:
         self._end(plans.stop_by_operator(), signal.SIGTERM, now)
@@ -139,7 +140,7 @@ class LaunchedPolicy(Policy):
     def _may_all_be_training(self) -> bool:
         """Nothing was wrong with the attempt, and no member has answered the order to end it."""
         life = self._life
-        return life.state.ended_healthy and not any(n.fenced or n.ready or n.leaving for n in life.roster.members)
+        return life.state.may_still_train and not any(n.fenced or n.ready or n.leaving for n in life.roster.members)
 
     def _part_with(self, leavers: list[Node], now: float) -> None:
         """Go on without these nodes if the job can."""
@@ -147,7 +148,7 @@ class LaunchedPolicy(Policy):
         stopped = life.state.plan.state == Report.STOPPED
         meant_for_the_job = stopped and (len(leavers) == len(life.roster.members) or not life.has_restart_left)
         if meant_for_the_job or not self._quorum.holds_without(leavers):
-            life.change_plan(plans.without(leavers[0].name, leavers[0].leaving or pb.Leaving()))
+            life.change_plan(plans.ending_without(leavers[0].name, leavers[0].leaving or pb.Leaving()))
             return
         if stopped:
             life.change_plan(life.charge(self._verdict_on(leavers), now))

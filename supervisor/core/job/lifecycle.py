@@ -73,7 +73,7 @@ class Lifecycle:
         state = self.state
         state.attempt, state.restarts = self.highest_attempt, start.restarts
         state.start.CopyFrom(start)
-        for field in ("order", "plan", "ended_healthy", "had_pause"):
+        for field in ("order", "plan", "may_still_train", "had_pause"):
             state.ClearField(field)
         self.roster.seat(chosen, start)
         self.has_own_attempt, self.killed = True, set()
@@ -147,9 +147,9 @@ class Lifecycle:
                 self.roster.write_off(self.roster.members[place])
         self._give_order(Trigger.INTERRUPTED, pb.SupervisorMessage(fence=pb.Fence()), plan, now)
 
-    def restart_without_fault(self, now: float) -> None:
-        """It uses none of the job's restarts."""
-        self.state.short_attempts, self.state.ended_healthy = 0, True
+    def restart_without_fault(self, now: float, *, known_to_be_down: bool = False) -> None:
+        """It uses none of the job's restarts. Unless the members are `known_to_be_down`, one of them must answer."""
+        self.state.short_attempts, self.state.may_still_train = 0, not known_to_be_down
         self._give_order(Trigger.INTERRUPTED, pb.SupervisorMessage(fence=pb.Fence()), plans.restart(), now)
 
     def stop_workers(self, plan: pb.Plan, signal_number: int, now: float) -> None:
@@ -216,7 +216,8 @@ class Lifecycle:
 
     def _give_order(self, trigger: Trigger, order: pb.SupervisorMessage, plan: pb.Plan | None, now: float) -> None:
         if watch := self.live_watch:
-            self.killed, self.stopping_since = watch.observed.running - watch.observed.raised, now
+            ranks, self.stopping_since = watch.observed, now
+            self.killed = {rank for rank in ranks.running - ranks.raised if not ranks.is_lost(rank)}
             self.journal.timeline.end_attempt(now)
         self._move(trigger, now)
         if plan is not None:

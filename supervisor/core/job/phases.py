@@ -1,7 +1,8 @@
 """The phases of a job, and every move between them. `Lifecycle` makes no move that is not in this table.
 
-One phase stands apart. A supervisor that takes a job over is RECOVERING until the members have reported, or have had
-time to. It decides nothing meanwhile, and then goes on in the phase of the newest state that it was given.
+One phase stands apart. A supervisor that takes a job over is RECOVERING until the nodes have had time to report. It
+decides nothing meanwhile, and then goes on in the phase of the latest state that it was given. That is also the one way
+out of ENDED: a job that failed because all its nodes were lost is taken over again when one of them returns.
 """
 
 from __future__ import annotations
@@ -38,8 +39,8 @@ class Trigger(enum.Enum):
     STOP = "signal or operator's stop"
     NOTHING_TO_FENCE = "ranks have finished, moved on or are out of reach"
     FENCE_OVER = "all are fenced, or deadline"
-    RETRY = "all have ended; restart now"
-    RETRY_LATER = "all have ended; restart later"
+    RETRY = "all have ended, restart now"
+    RETRY_LATER = "all have ended, restart later"
     JOB_OVER = "no attempt follows"
     DELAY_OVER = "the delay has passed"
 

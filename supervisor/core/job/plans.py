@@ -38,7 +38,7 @@ def stop_without_status(cause: Report.Cause.ValueType) -> Plan:
     return _worded(Plan(state=Report.STOPPED, cause=cause))
 
 
-def without(node_name: str, leaving: Leaving) -> Plan:
+def ending_without(node_name: str, leaving: Leaving) -> Plan:
     """How the job ends if it cannot go on without a node that leaves."""
     if leaving.signal:
         return stop_by_signal(leaving.signal, final=True)

@@ -37,8 +37,14 @@ class Publisher:
         self._newcomers.append(node)
         self.report_is_stale = True
 
-    def take_as_published(self) -> None:
-        self._published, self.report_is_stale = self._fingerprint(), False
+    def inherit_ending(self, last_copy: pb.StateCopy | None, now: float) -> None:
+        """An earlier supervisor has published the job's end already."""
+        self._stored, self._copied_at = last_copy or pb.StateCopy(), now
+        self._take_as_published()
+
+    def last_copy(self, now: float) -> pb.StateCopy:
+        """An ended job has no state, so for that one it is the last before its end."""
+        return self._aged(self._stored, now)
 
     def publish(self, dismissed: list[Node], now: float) -> list[Action]:
         """The nodes that have just been `dismissed` get it too: a launcher writes its last report before it exits."""
@@ -52,12 +58,13 @@ class Publisher:
         report, nodes = self._make_report(now), [*life.roster.connected, *dismissed]
         if changed and not ended:
             self._copy_state(report, now)
-        self.take_as_published()
+        self._take_as_published()
         readers = [node for node in nodes if node.wants_report]
         # Small changes wait longer in a large job, whose report takes every rank and may go to every node.
         cost_s = len(report.ranks) * (1 + len(readers) / 100) / _RANKS_PUBLISHED_PER_S
         self._next_report_at = now + max(_PUBLISH_EVERY_S, cost_s)
-        actions: list[Action] = [Save(report, None if ended else self._aged(self._stored, now))]
+        may_go_on = not ended or report.ending_cause == Report.ALL_NODES_LOST
+        actions: list[Action] = [Save(report, self.last_copy(now) if may_go_on else None)]
         if not ended:
             actions += self._send_copies(nodes if changed else newcomers, now)
         return actions + (self._send_report(report, readers) if readers else [])
@@ -65,6 +72,9 @@ class Publisher:
     def _send_report(self, report: Report, readers: list[Node]) -> list[Action]:
         message = pb.SupervisorMessage(report=report, attempt=self._life.out.attempt)
         return [Send(node.agent, message) for node in readers]
+
+    def _take_as_published(self) -> None:
+        self._published, self.report_is_stale = self._fingerprint(), False
 
     def _fingerprint(self) -> object:
         life = self._life
@@ -90,6 +100,7 @@ class Publisher:
         return [Send(node.agent, full if node in first else short) for node in nodes if node.keeps_state]
 
     def _aged(self, copy: pb.StateCopy, now: float) -> pb.StateCopy:
-        aged = pb.StateCopy(age_s=now - self._copied_at)
-        aged.MergeFrom(copy)
+        aged = pb.StateCopy()
+        aged.CopyFrom(copy)
+        aged.age_s += now - self._copied_at
         return aged

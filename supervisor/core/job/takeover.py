@@ -1,12 +1,14 @@
 """How a supervisor carries on with a job that an earlier one ran.
 
 The history and each agent's greeting may hold a state. The one that is furthest along counts. Nothing is decided until
-the members have reported, or have had time to, since the next greeting may hold a later state.
+every node has had time to report. Even when all the members of a state are there, the next greeting may show that other
+nodes have replaced them since.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
@@ -16,6 +18,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job import copies, phases, plans
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
+from nccl_supervisor.supervisor.core.job.publisher import Publisher
 
 _GREETING_PER_NODE_S = 0.002
 _STAGES = (phases.LIVE, phases.STOPPING, phases.BETWEEN_ATTEMPTS)
@@ -26,10 +29,11 @@ _HELD_ELSEWHERE = ("version", "spec", "hold_left_s", "backoff_left_s", "strikes"
 class Takeover:
     """Whether the job is RECOVERING, until when, and the highest term of the supervisors before us."""
 
-    def __init__(self, life: Lifecycle) -> None:
+    def __init__(self, life: Lifecycle, publisher: Publisher) -> None:
         self.deadline: float | None = None  # Set while the job is RECOVERING.
         self.last_report: Report | None = None  # If the job had ended under an earlier supervisor.
         self._life = life
+        self._publisher = publisher
         self._highest_term = 0
         self._members_known = 0  # By name, in the state that we took.
 
@@ -41,13 +45,14 @@ class Takeover:
         life.state = JobState()
         if plans.is_ending(ending):
             life.state, self.last_report = JobState(phase=phases.ENDED, plan=ending), report
+            self._publisher.inherit_ending(copy, now)
         elif copy and (state := copies.unpack(copy, life.spec.id)):
             self._take(state, now)
 
     def read_greeting(self, hello: pb.Hello, attempt: int, now: float) -> None:
         life = self._life
-        if life.state.plan.cause == Report.ALL_NODES_LOST and has_run(hello):  # That ending is taken back.
-            life.state, life.has_own_attempt, self.last_report = JobState(), False, None
+        if takes_back(life.state.plan.cause, hello):
+            self._take_back_ending(now)
         if hello.job.id == life.spec.id:  # Otherwise it is new to this job.
             self._highest_term = max(self._highest_term, hello.state.term)
             if life.state.phase != phases.ENDED:
@@ -58,7 +63,7 @@ class Takeover:
     def finish_if_due(self, now: float) -> bool:
         """Returns whether the job has left RECOVERING just now."""
         life = self._life
-        if self.deadline is None or (now < self.deadline and not self._all_have_reported()):
+        if self.deadline is None or now < self.deadline:
             return False
         self.deadline, life.phase_since, life.stopping_since = None, now, now
         self._raise_term(now)
@@ -71,6 +76,14 @@ class Takeover:
         elif life.watch:
             life.journal.timeline.end_attempt(now)
         return True
+
+    def _take_back_ending(self, now: float) -> None:
+        """What was decided before it still holds, except a restart that the attempt did not need."""
+        life = self._life
+        life.state, life.has_own_attempt, self.last_report = JobState(), False, None
+        before = copies.unpack(self._publisher.last_copy(now), life.spec.id)
+        if before and not before.may_still_train:
+            self._take(before, now)
 
     def _learn_from(self, hello: pb.Hello, attempt: int, now: float) -> None:
         life = self._life
@@ -88,19 +101,13 @@ class Takeover:
             life.highest_attempt = max(life.highest_attempt, attempt)
             life.state.restarts = max(life.state.restarts, hello.start.restarts, hello.plan.restarts)
 
-    def _all_have_reported(self) -> bool:
-        roster = self._life.roster
-        if not roster.members:
-            return len(roster.nodes) >= self._life.spec.max_nodes
-        return all(node.lost_at is None or not node.start for node in roster.members) and bool(roster.awaited)
-
     def _prefers(self, theirs: JobState) -> bool:
         life = self._life
         # What we have started, or been told to stop, yields only to a supervisor that has come after us.
         committed = life.has_own_attempt or (life.state.plan.final and self.deadline is None)
         if committed and theirs.term <= life.state.term:
             return False
-        return _progress(theirs) > (*_progress(life.state)[:-1], self._members_known)
+        return _progress(theirs) > _progress(life.state)._replace(members_known=self._members_known)
 
     def _raise_term(self, now: float) -> None:
         """With the clock, so that two supervisors that have never heard of each other do not share a term."""
@@ -110,10 +117,13 @@ class Takeover:
 
     def _take(self, state: JobState, now: float) -> None:
         life = self._life
-        is_late = self.deadline is None and life.attempt is not None and life.state.term > state.term
-        same_attempt = life.watch is not None and life.state.start.id == state.start.id
+        # If we have run the job since this state was made, an operator may have given or released a hold.
+        our_hold_is_newer = self.deadline is None and life.attempt is not None and life.state.term > state.term
+        same_attempt = life.state.start.id == state.start.id
         if state.version:
-            self._take_settings(state, now, keep_hold=is_late)
+            self._take_settings(state, now)
+            if not our_hold_is_newer:
+                life.held_until = now + state.hold_left_s if state.HasField("hold_left_s") else -math.inf
         else:  # An earlier release's greeting says nothing of these.
             state.short_attempts, state.spec_agent = life.state.short_attempts, life.state.spec_agent
         state.stop_wanted |= life.state.stop_wanted
@@ -125,25 +135,25 @@ class Takeover:
         if self.deadline is None:
             self.deadline = now + timeouts.TAKEOVER_S + _GREETING_PER_NODE_S * state.start.nodes
         if state.HasField("attempt"):
-            life.highest_attempt = max(life.highest_attempt, state.attempt)
-            if life.spec.escorted:
-                life.spec.max_restarts = state.start.max_restarts
-            life.roster.restore_members(life.state.start, state.members, now)
-            self._tell(life.watch if same_attempt and life.watch else life.begin_watch(now), now)
+            self._take_attempt(state, life.watch if same_attempt else None, now)
 
-    def _take_settings(self, state: JobState, now: float, *, keep_hold: bool) -> None:
+    def _take_settings(self, state: JobState, now: float) -> None:
         life = self._life
         life.spec.CopyFrom(state.spec)
         life.journal.inherit(state.history, overrules=True)
         life.roster.strikes = {record.agent: record for record in state.strikes}
         life.killed, life.backoff_until = set(state.killed), now + state.backoff_left_s
-        if not keep_hold:
-            life.held_until = now + state.hold_left_s if state.HasField("hold_left_s") else -math.inf
 
-    def _tell(self, watch: Watch, now: float) -> None:
-        """Which members are there."""
-        watch.observed.held_until = self._life.held_until
-        for place, node in enumerate(self._life.roster.members):
+    def _take_attempt(self, state: JobState, watch: Watch | None, now: float) -> None:
+        """`watch` is ours of the same attempt, if we have one."""
+        life = self._life
+        life.highest_attempt = max(life.highest_attempt, state.attempt)
+        if life.spec.escorted:
+            life.spec.max_restarts = state.start.max_restarts
+        life.roster.restore_members(life.state.start, state.members, now)
+        watch = watch or life.begin_watch(now)
+        watch.observed.held_until = life.held_until
+        for place, node in enumerate(life.roster.members):
             if node.lost_at is not None:
                 watch.lose(place, now)
                 continue
@@ -157,6 +167,11 @@ def has_run(hello: pb.Hello) -> bool:
     """Whether the node knows of an attempt of its job, as a member or as a spare."""
     kept = copies.unpack(hello.state, hello.job.id)
     return hello.HasField("start") or (kept is not None and kept.HasField("attempt"))
+
+
+def takes_back(ending: Report.Cause.ValueType, hello: pb.Hello) -> bool:
+    """Whether this greeting shows that the job had not ended after all."""
+    return ending == Report.ALL_NODES_LOST and has_run(hello)
 
 
 def _state_implied_by(hello: pb.Hello, attempt: int) -> JobState:
@@ -176,8 +191,18 @@ def _state_implied_by(hello: pb.Hello, attempt: int) -> JobState:
     return state
 
 
-def _progress(state: JobState) -> tuple[int, ...]:
-    """A supervisor may have missed its predecessor's last steps, so a higher term alone does not make a state later."""
+class _Progress(NamedTuple):
+    """Orders states. A supervisor may have missed its predecessor's last steps, so the term does not come first."""
+
+    attempt: int
+    is_final: bool
+    stage: int
+    term: int
+    revision: int
+    members_known: int
+
+
+def _progress(state: JobState) -> _Progress:
     attempt = state.attempt if state.HasField("attempt") else -1
     stage = next(index for index, stage in enumerate(_STAGES) if state.phase in stage)
-    return attempt, state.plan.final, stage, state.term, state.revision, len(state.members)
+    return _Progress(attempt, state.plan.final, stage, state.term, state.revision, len(state.members))

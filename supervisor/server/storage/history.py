@@ -75,7 +75,7 @@ class History:
             self._prune()
 
     def latest_with_state(self, job_id: str) -> tuple[Report, StateCopy | None] | None:
-        """The state is there if the job had not ended, and a release that keeps one saved it."""
+        """The state is there if the job may go on, and a release that keeps one saved it."""
 
         def read() -> tuple[Report, StateCopy | None] | None:
             entry = next((entry for entry in self._jobs() if entry.id == _label(job_id)), None)
