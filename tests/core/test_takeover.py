@@ -227,3 +227,11 @@ def test_a_state_that_cannot_be_read_is_ignored(spoil):
 
     report = job.reconnect().run_to_end()
     assert (outcome(report), report.restarts, list(report.incidents)) == (("succeeded", 1, 0), 1, [])
+
+
+def test_a_member_whose_start_died_with_the_supervisor_is_not_blamed_for_being_late():
+    job = Cluster({2: [Stay(108), *TRAINING["rest"]], **TRAINING}, nodes=2, hang_timeout_s=10)
+    job["b"].ignores = {"start"}
+    job.run(1).kill_supervisor(keep_state=False).run(100)["b"].ignores = set()
+
+    assert (outcome(job.reconnect().run_to_end()), job.incidents) == (("succeeded", 0, 0), [])

@@ -84,6 +84,10 @@ class ObservedRanks:
                     self._serials[rank] = serial
                     self._take(rank, seen, seen.look if has_look else None, now)
 
+    def reset_timeouts(self, now: float) -> None:
+        """No wait counts from before now."""
+        self.held_until = max(self.held_until, now)
+
     def reset_timeouts_if_suspended(self, now: float) -> None:
         if all(self.seen[rank].stopped for rank in self.running):
             self._untimed_at.update(dict.fromkeys(self.running, now))

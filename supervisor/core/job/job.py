@@ -235,6 +235,8 @@ class Job:
         self._publisher.add_newcomer(node)
         if math.isfinite(life.held_until):  # It may have missed the hold, or its release.
             life.out.send([node], pb.SupervisorMessage(hold_s=max(life.held_until - now, 0.0)))
+        if life.watch and node.start and node.place_in(life.state.start) is None:
+            life.watch.observed.reset_timeouts(now)  # It missed its Start, so its peers have waited for us.
         life.brief(node)
         self._policy.on_greeting(node)
 

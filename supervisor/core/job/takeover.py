@@ -71,8 +71,8 @@ class Takeover:
         if watch := life.live_watch:
             if not life.journal.is_out_of_reach:
                 life.journal.timeline.reopen_attempt()
-            if life.state.had_pause:  # We do not know when it ended, so no wait counts from before now.
-                watch.observed.held_until = max(life.held_until, now)
+            if life.state.had_pause:  # We do not know when it ended.
+                watch.observed.reset_timeouts(now)
         elif life.watch:
             life.journal.timeline.end_attempt(now)
         return True

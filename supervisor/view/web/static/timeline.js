@@ -11,7 +11,8 @@ export function timeline([attempts, now, past]) {
   const start = attempts[0].started_at;
   const span = (kind, from, to, title) => {
     const part = el(`span.${kind}`, { title: `${title}: ${duration(to - from)}` });
-    part.style.left = `${(100 * (from - start)) / (now - start)}%`;
+    // A span that has only just begun still has its least width, which must fit into the bar.
+    part.style.left = `min(${(100 * (from - start)) / (now - start)}%, 100% - 3px)`;
     part.style.width = `${(100 * (to - from)) / (now - start)}%`;
     return part;
   };
