@@ -160,7 +160,7 @@ def test_nothing_is_decided_until_the_nodes_have_had_time_to_report():
     job["a"].connect()
 
     assert job.run(1).report.taking_over
-    assert list(job.report.waits) == ["taking the job over from an earlier supervisor: 1 of 2 members have reported"]
+    assert list(job.report.waits) == ["taking the job over from an earlier supervisor: heard from 1 of 2 members"]
     with pytest.raises(RefusedError, match="still taking over"):
         job.command("STOP")
     assert job.reconnect().await_takeover().job.phase == phases.RUNNING

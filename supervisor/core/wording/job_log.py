@@ -45,7 +45,7 @@ def hold(seconds: float) -> str:
 
 
 def taking_over(present: int, members: int) -> str:
-    count = f": {present} of {count_text(members, 'member')} have reported" if members else ""
+    count = f": heard from {present} of {count_text(members, 'member')}" if members else ""
     return f"taking the job over from an earlier supervisor{count}"
 
 
