@@ -8,7 +8,7 @@ import this package. `tests/unit/test_timeouts.py` checks them all together, wit
 AGENT_LOOK_S = 0.8
 ROUND_OF_LOOKS_S = 1.5
 STATUS_LOOK_S = 2.5
-CLIENT_CALL_S = 10.0
+CLIENT_CALL_S = 10.0  # A large job's supervisor is busiest when all its ranks wait.
 
 # A question to NCCL's RAS service.
 AGENT_RAS_S = 2.0

@@ -59,7 +59,7 @@ class Save:
     """A job's entry in the history. No order waits for it to be written."""
 
     report: Report
-    state: StateCopy | None = None  # Until the job has ended.
+    state: StateCopy | None = None  # While the job may go on.
 
     @property
     def id(self) -> str:

@@ -11,14 +11,13 @@ from typing import Any
 import click
 
 from nccl_supervisor.proto.text import HOW_TO_SHARE_TOKEN, plain
+from nccl_supervisor.proto.timeouts import CLIENT_CALL_S
 from nccl_supervisor.proto.transport import Endpoint
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.supervisor.cli.client import local_jobs
 from nccl_supervisor.supervisor.cli.flags import rendezvous, trust, values
 from nccl_supervisor.supervisor.server.storage import history
-
-_TIMEOUT_S = 10.0  # The look alone may take 2.5 s, and a large job's supervisor is busiest when all wait.
 
 
 @dataclass(frozen=True)
@@ -145,7 +144,7 @@ class Client:
             calls = []
             for endpoint, request in requests:
                 function = getattr(SupervisorStub(channels.enter_context(endpoint.channel(grpc))), method)
-                calls.append((endpoint, function.future(request, timeout=_TIMEOUT_S, metadata=endpoint.metadata)))
+                calls.append((endpoint, function.future(request, timeout=CLIENT_CALL_S, metadata=endpoint.metadata)))
             for endpoint, call in calls:
                 try:
                     responses.append((endpoint, call.result()))

@@ -41,6 +41,10 @@ class ObservedRanks:
         return {rank for rank, look in self.looks.items() if look.HasField("error") or look.ending.status}
 
     @property
+    def all_lost(self) -> bool:
+        return len(self.lost_at) == self.layout.nodes
+
+    @property
     def had_pause(self) -> bool:
         return bool(self._untimed_at)
 

@@ -73,7 +73,7 @@ class ExternalPolicy(Policy):
 
     def review_members(self, watch: Watch, now: float) -> None:
         ranks, roster = watch.observed, self._life.roster
-        if len(ranks.lost_at) == len(roster.members) and _complete_world(roster.spares):
+        if ranks.all_lost and _complete_world(roster.spares):
             self._life.give_up_members(plans.restart(), now)  # The launcher has replaced every node already.
         elif now >= self._left_at and not ranks.failed:
             leavers = (node for node in roster.connected if node.leaving)

@@ -107,7 +107,7 @@ class Job:
         ranks = life.watch.observed if life.watch else None
         diagnosis = watch.diagnosis(now) if (watch := self._live_watch()) else None
         modes = {seen.heartbeat.error_handling for seen in ranks.seen.values()} if ranks else set()
-        state = phases.REPORTED_AS.get(phase, life.state.plan.state)
+        state = self._reported_state()
         report = Report(
             version=REPORT_VERSION,
             job=life.spec.name,
@@ -136,6 +136,9 @@ class Job:
             reporting.add_ranks(report, ranks, diagnosis, life.killed)
             reporting.add_unwatched_groups(report, ranks)
         return report
+
+    def _reported_state(self) -> Report.State.ValueType:
+        return phases.REPORTED_AS.get(self.phase, self._life.state.plan.state)
 
     def _live_watch(self) -> Watch | None:
         return self._life.watch if self.phase in phases.LIVE else None
@@ -258,7 +261,7 @@ class Job:
         if phase == phases.RECOVERING:
             raise RefusedError(f"this supervisor is still taking over job {name}. Try again in a few seconds.")
         if phase == phases.ENDED or (request.command == pb.ControlRequest.RESTART and phase not in phases.LIVE):
-            state = Report.State.Name(phases.REPORTED_AS.get(phase, self._life.state.plan.state)).lower()
+            state = Report.State.Name(self._reported_state()).lower()
             raise RefusedError(f"job {name} is not running: it is {state}")
         if request.command == pb.ControlRequest.HOLD:
             self._life.hold(request.hold_s, now)

@@ -101,12 +101,13 @@ class LaunchedPolicy(Policy):
 
     def restart(self, now: float) -> None:
         life = self._life
+        assert life.watch is not None
         life.out.say(job_log.RESTART_FOR_OPERATOR)
         # An operator who restarts a job that shows as unreachable vouches that its members are down.
         if life.journal.is_out_of_reach:
             life.give_up_members(plans.restart(), now)
         else:  # They still get the node timeout to come back in.
-            life.restart_without_fault(now, known_to_be_down=all(n.lost_at is not None for n in life.roster.members))
+            life.restart_without_fault(now, known_to_be_down=life.watch.observed.all_lost)
 
     def stop(self, now: float) -> None:
         self._end(plans.stop_by_operator(), signal.SIGTERM, now)

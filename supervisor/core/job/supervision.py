@@ -35,8 +35,7 @@ class Supervision:
 
     def step(self, watch: Watch, now: float) -> None:
         life, ranks = self._life, watch.observed
-        all_lost = len(ranks.lost_at) == len(life.roster.members)
-        if not all_lost:
+        if not ranks.all_lost:
             self._note_in_reach()
         if self._policy.defers_to_launcher(watch, now):
             return
@@ -59,7 +58,7 @@ class Supervision:
             self._finish(watch, now)
         else:
             self._policy.review_members(watch, now)
-            if all_lost and life.live_watch:
+            if ranks.all_lost and life.live_watch:
                 self._wait_for_lost_members(ranks, now)
 
     def act_on_giving_up(self, node: Node, watch: Watch, now: float) -> None:
