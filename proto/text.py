@@ -6,6 +6,7 @@ import re
 import signal
 from collections.abc import Collection, Iterable
 
+from nccl_supervisor.proto.v1.keeping_pb2 import Resumption
 from nccl_supervisor.proto.v1.observation_pb2 import BlindSpot, Collective, Frame
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 
@@ -67,6 +68,12 @@ def duration_text(seconds: float) -> str:
     return seconds_text(max(seconds, 0))
 
 
+def size_text(size: float) -> str:
+    """Such as "7.3 GiB"."""
+    unit, name = next((pair for pair in ((1 << 30, "GiB"), (1 << 20, "MiB")) if size >= pair[0]), (1 << 10, "KiB"))
+    return f"{size / unit:.1f} {name}".replace(".0 ", " ")
+
+
 def signal_text(number: int) -> str:
     try:
         return signal.Signals(number).name
@@ -114,6 +121,14 @@ def blind_spot_text(spot: BlindSpot, ranks: Collection[int] = ()) -> str:
         left += ", and so is a late rank, if the others stand in a torch.distributed call that the backend counts"
     where = f" on {ranks_text(ranks)}" if ranks else ""
     return plain(f"not watching {groups}{where}: {why}. Other hangs and mismatches are not seen. {left}.")
+
+
+def resumption_text(resumption: Resumption) -> str:
+    """Such as "resumed at step 4,211 from memory; 1 step lost"."""
+    lost = {0: "no step", 1: "1 step"}.get(resumption.lost_steps, f"{resumption.lost_steps:,} steps")
+    if resumption.from_memory:
+        return f"resumed at step {resumption.step:,} from memory; {lost} lost"
+    return f"resumed at step {resumption.step:,}, not from memory, since {plain(resumption.reason)}; {lost} lost"
 
 
 def kind_text(incident: Incident) -> str:

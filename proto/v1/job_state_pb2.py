@@ -17,7 +17,7 @@ from nccl_supervisor.proto.v1 import report_pb2 as nccl__supervisor_dot_proto_do
 from nccl_supervisor.proto.v1 import supervisor_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(nccl_supervisor/proto/v1/job_state.proto\x12\x12nccl_supervisor.v1\x1a*nccl_supervisor/proto/v1/observation.proto\x1a%nccl_supervisor/proto/v1/report.proto\x1a)nccl_supervisor/proto/v1/supervisor.proto\"\xc9\x06\n\x08JobState\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0c\n\x04term\x18\x02 \x01(\x04\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12)\n\x04spec\x18\x04 \x01(\x0b\x32\x1b.nccl_supervisor.v1.JobSpec\x12\x12\n\nspec_agent\x18\x05 \x01(\t\x12\x31\n\x05phase\x18\x06 \x01(\x0e\x32\".nccl_supervisor.v1.JobState.Phase\x12\x14\n\x07\x61ttempt\x18\x07 \x01(\rH\x00\x88\x01\x01\x12(\n\x05start\x18\x08 \x01(\x0b\x32\x19.nccl_supervisor.v1.Start\x12\x34\n\x05order\x18\t \x01(\x0b\x32%.nccl_supervisor.v1.SupervisorMessage\x12&\n\x04plan\x18\n \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12\x10\n\x08restarts\x18\x0b \x01(\r\x12\x16\n\x0eshort_attempts\x18\x0c \x01(\r\x12,\n\tlast_hang\x18\r \x01(\x0b\x32\x19.nccl_supervisor.v1.Frame\x12\x17\n\x0fmay_still_train\x18\x0e \x01(\x08\x12\x13\n\x0bstop_wanted\x18\x0f \x01(\x08\x12\x11\n\thad_pause\x18\x10 \x01(\x08\x12\x18\n\x0bhold_left_s\x18\x11 \x01(\x01H\x01\x88\x01\x01\x12\x16\n\x0e\x62\x61\x63koff_left_s\x18\x12 \x01(\x01\x12,\n\x07strikes\x18\x13 \x03(\x0b\x32\x1b.nccl_supervisor.v1.Strikes\x12+\n\x07members\x18\x14 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Member\x12\x0e\n\x06killed\x18\x15 \x03(\r\x12+\n\x07history\x18\x16 \x01(\x0b\x32\x1a.nccl_supervisor.v1.Report\"}\n\x05Phase\x12\x0b\n\x07WAITING\x10\x00\x12\x0c\n\x08STARTING\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\x0b\n\x07\x46\x45NCING\x10\x03\x12\n\n\x06SAVING\x10\x04\x12\x0b\n\x07KILLING\x10\x05\x12\x0b\n\x07\x42\x41\x43KOFF\x10\x06\x12\t\n\x05\x45NDED\x10\x07\x12\x0e\n\nRECOVERING\x10\x08\x42\n\n\x08_attemptB\x0e\n\x0c_hold_left_s\"\x99\x01\n\x06Member\x12\r\n\x05place\x18\x01 \x01(\r\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12,\n\x07leaving\x18\x04 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Leaving\x12\x0e\n\x06\x62lamed\x18\x05 \x01(\x08\x12\x13\n\x0bwritten_off\x18\x06 \x01(\x08\x12\x10\n\x08\x66inished\x18\x07 \x01(\x08\"5\n\x07Strikes\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\r\";\n\nSavedState\x12-\n\x05state\x18\xe8\x07 \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(nccl_supervisor/proto/v1/job_state.proto\x12\x12nccl_supervisor.v1\x1a*nccl_supervisor/proto/v1/observation.proto\x1a%nccl_supervisor/proto/v1/report.proto\x1a)nccl_supervisor/proto/v1/supervisor.proto\"\xfa\x06\n\x08JobState\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0c\n\x04term\x18\x02 \x01(\x04\x12\x10\n\x08revision\x18\x03 \x01(\x04\x12)\n\x04spec\x18\x04 \x01(\x0b\x32\x1b.nccl_supervisor.v1.JobSpec\x12\x12\n\nspec_agent\x18\x05 \x01(\t\x12\x31\n\x05phase\x18\x06 \x01(\x0e\x32\".nccl_supervisor.v1.JobState.Phase\x12\x14\n\x07\x61ttempt\x18\x07 \x01(\rH\x00\x88\x01\x01\x12(\n\x05start\x18\x08 \x01(\x0b\x32\x19.nccl_supervisor.v1.Start\x12\x34\n\x05order\x18\t \x01(\x0b\x32%.nccl_supervisor.v1.SupervisorMessage\x12&\n\x04plan\x18\n \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12\x10\n\x08restarts\x18\x0b \x01(\r\x12\x16\n\x0eshort_attempts\x18\x0c \x01(\r\x12,\n\tlast_hang\x18\r \x01(\x0b\x32\x19.nccl_supervisor.v1.Frame\x12\x17\n\x0fmay_still_train\x18\x0e \x01(\x08\x12\x13\n\x0bstop_wanted\x18\x0f \x01(\x08\x12\x11\n\thad_pause\x18\x10 \x01(\x08\x12\x18\n\x0bhold_left_s\x18\x11 \x01(\x01H\x01\x88\x01\x01\x12\x16\n\x0e\x62\x61\x63koff_left_s\x18\x12 \x01(\x01\x12,\n\x07strikes\x18\x13 \x03(\x0b\x32\x1b.nccl_supervisor.v1.Strikes\x12/\n\tkept_past\x18\x17 \x01(\x0b\x32\x1c.nccl_supervisor.v1.KeptPast\x12+\n\x07members\x18\x14 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Member\x12\x0e\n\x06killed\x18\x15 \x03(\r\x12+\n\x07history\x18\x16 \x01(\x0b\x32\x1a.nccl_supervisor.v1.Report\"}\n\x05Phase\x12\x0b\n\x07WAITING\x10\x00\x12\x0c\n\x08STARTING\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\x0b\n\x07\x46\x45NCING\x10\x03\x12\n\n\x06SAVING\x10\x04\x12\x0b\n\x07KILLING\x10\x05\x12\x0b\n\x07\x42\x41\x43KOFF\x10\x06\x12\t\n\x05\x45NDED\x10\x07\x12\x0e\n\nRECOVERING\x10\x08\x42\n\n\x08_attemptB\x0e\n\x0c_hold_left_s\"\xd9\x01\n\x08KeptPast\x12\x14\n\x0c\x62\x61nned_up_to\x18\x01 \x01(\x04\x12-\n\x03\x62\x61n\x18\x02 \x01(\x0e\x32 .nccl_supervisor.v1.KeptPast.Ban\x12\x19\n\x0creached_step\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06step_s\x18\x04 \x01(\x01\x12\r\n\x05\x66\x61ult\x18\x05 \x01(\t\"=\n\x03\x42\x61n\x12\n\n\x06NO_BAN\x10\x00\x12\x0c\n\x08OPERATOR\x10\x01\x12\x0e\n\nSAME_FAULT\x10\x02\x12\x0c\n\x08\x46INISHED\x10\x03\x42\x0f\n\r_reached_step\"\x99\x01\n\x06Member\x12\r\n\x05place\x18\x01 \x01(\r\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12,\n\x07leaving\x18\x04 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Leaving\x12\x0e\n\x06\x62lamed\x18\x05 \x01(\x08\x12\x13\n\x0bwritten_off\x18\x06 \x01(\x08\x12\x10\n\x08\x66inished\x18\x07 \x01(\x08\"5\n\x07Strikes\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\r\";\n\nSavedState\x12-\n\x05state\x18\xe8\x07 \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,13 +25,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nccl_supervisor.proto.v1.jo
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_JOBSTATE']._serialized_start=191
-  _globals['_JOBSTATE']._serialized_end=1032
-  _globals['_JOBSTATE_PHASE']._serialized_start=879
-  _globals['_JOBSTATE_PHASE']._serialized_end=1004
-  _globals['_MEMBER']._serialized_start=1035
-  _globals['_MEMBER']._serialized_end=1188
-  _globals['_STRIKES']._serialized_start=1190
-  _globals['_STRIKES']._serialized_end=1243
-  _globals['_SAVEDSTATE']._serialized_start=1245
-  _globals['_SAVEDSTATE']._serialized_end=1304
+  _globals['_JOBSTATE']._serialized_end=1081
+  _globals['_JOBSTATE_PHASE']._serialized_start=928
+  _globals['_JOBSTATE_PHASE']._serialized_end=1053
+  _globals['_KEPTPAST']._serialized_start=1084
+  _globals['_KEPTPAST']._serialized_end=1301
+  _globals['_KEPTPAST_BAN']._serialized_start=1223
+  _globals['_KEPTPAST_BAN']._serialized_end=1284
+  _globals['_MEMBER']._serialized_start=1304
+  _globals['_MEMBER']._serialized_end=1457
+  _globals['_STRIKES']._serialized_start=1459
+  _globals['_STRIKES']._serialized_end=1512
+  _globals['_SAVEDSTATE']._serialized_start=1514
+  _globals['_SAVEDSTATE']._serialized_end=1573
 # @@protoc_insertion_point(module_scope)

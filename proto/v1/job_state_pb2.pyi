@@ -80,6 +80,7 @@ class JobState(google.protobuf.message.Message):
     HOLD_LEFT_S_FIELD_NUMBER: builtins.int
     BACKOFF_LEFT_S_FIELD_NUMBER: builtins.int
     STRIKES_FIELD_NUMBER: builtins.int
+    KEPT_PAST_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
     KILLED_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
@@ -126,6 +127,8 @@ class JobState(google.protobuf.message.Message):
     @property
     def strikes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Strikes]: ...
     @property
+    def kept_past(self) -> global___KeptPast: ...
+    @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]:
         """The rest grows with the job. Only a few agents get all of it.
 
@@ -162,18 +165,74 @@ class JobState(google.protobuf.message.Message):
         hold_left_s: builtins.float | None = ...,
         backoff_left_s: builtins.float = ...,
         strikes: collections.abc.Iterable[global___Strikes] | None = ...,
+        kept_past: global___KeptPast | None = ...,
         members: collections.abc.Iterable[global___Member] | None = ...,
         killed: collections.abc.Iterable[builtins.int] | None = ...,
         history: nccl_supervisor.proto.v1.report_pb2.Report | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "history", b"history", "hold_left_s", b"hold_left_s", "last_hang", b"last_hang", "order", b"order", "plan", b"plan", "spec", b"spec", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "backoff_left_s", b"backoff_left_s", "had_pause", b"had_pause", "history", b"history", "hold_left_s", b"hold_left_s", "killed", b"killed", "last_hang", b"last_hang", "may_still_train", b"may_still_train", "members", b"members", "order", b"order", "phase", b"phase", "plan", b"plan", "restarts", b"restarts", "revision", b"revision", "short_attempts", b"short_attempts", "spec", b"spec", "spec_agent", b"spec_agent", "start", b"start", "stop_wanted", b"stop_wanted", "strikes", b"strikes", "term", b"term", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "history", b"history", "hold_left_s", b"hold_left_s", "kept_past", b"kept_past", "last_hang", b"last_hang", "order", b"order", "plan", b"plan", "spec", b"spec", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "backoff_left_s", b"backoff_left_s", "had_pause", b"had_pause", "history", b"history", "hold_left_s", b"hold_left_s", "kept_past", b"kept_past", "killed", b"killed", "last_hang", b"last_hang", "may_still_train", b"may_still_train", "members", b"members", "order", b"order", "phase", b"phase", "plan", b"plan", "restarts", b"restarts", "revision", b"revision", "short_attempts", b"short_attempts", "spec", b"spec", "spec_agent", b"spec_agent", "start", b"start", "stop_wanted", b"stop_wanted", "strikes", b"strikes", "term", b"term", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hold_left_s", b"_hold_left_s"]) -> typing.Literal["hold_left_s"] | None: ...
 
 global___JobState = JobState
+
+@typing.final
+class KeptPast(google.protobuf.message.Message):
+    """What earlier attempts mean for the kept state."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Ban:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _BanEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[KeptPast._Ban.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        NO_BAN: KeptPast._Ban.ValueType  # 0
+        OPERATOR: KeptPast._Ban.ValueType  # 1
+        SAME_FAULT: KeptPast._Ban.ValueType  # 2
+        """Two attempts failed in the same way, and the second got no further."""
+        FINISHED: KeptPast._Ban.ValueType  # 3
+        """The scripts ended well, so whatever their launcher starts next is new work."""
+
+    class Ban(_Ban, metaclass=_BanEnumTypeWrapper): ...
+    NO_BAN: KeptPast.Ban.ValueType  # 0
+    OPERATOR: KeptPast.Ban.ValueType  # 1
+    SAME_FAULT: KeptPast.Ban.ValueType  # 2
+    """Two attempts failed in the same way, and the second got no further."""
+    FINISHED: KeptPast.Ban.ValueType  # 3
+    """The scripts ended well, so whatever their launcher starts next is new work."""
+
+    BANNED_UP_TO_FIELD_NUMBER: builtins.int
+    BAN_FIELD_NUMBER: builtins.int
+    REACHED_STEP_FIELD_NUMBER: builtins.int
+    STEP_S_FIELD_NUMBER: builtins.int
+    FAULT_FIELD_NUMBER: builtins.int
+    banned_up_to: builtins.int
+    """No snapshot with this id or a lower one is restored, and why."""
+    ban: global___KeptPast.Ban.ValueType
+    reached_step: builtins.int
+    """How far the last attempt that had a step count came, and how long its steps took."""
+    step_s: builtins.float
+    fault: builtins.str
+    """Tells the fault that ended the last attempt from other faults. Empty if there was none, or a machine was to blame."""
+    def __init__(
+        self,
+        *,
+        banned_up_to: builtins.int = ...,
+        ban: global___KeptPast.Ban.ValueType = ...,
+        reached_step: builtins.int | None = ...,
+        step_s: builtins.float = ...,
+        fault: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_reached_step", b"_reached_step", "reached_step", b"reached_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_reached_step", b"_reached_step", "ban", b"ban", "banned_up_to", b"banned_up_to", "fault", b"fault", "reached_step", b"reached_step", "step_s", b"step_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_reached_step", b"_reached_step"]) -> typing.Literal["reached_step"] | None: ...
+
+global___KeptPast = KeptPast
 
 @typing.final
 class Member(google.protobuf.message.Message):

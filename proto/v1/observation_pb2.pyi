@@ -13,6 +13,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import nccl_supervisor.proto.v1.keeping_pb2
 import sys
 import typing
 
@@ -827,6 +828,7 @@ class RankObservation(google.protobuf.message.Message):
     BLIND_SPOTS_FIELD_NUMBER: builtins.int
     LINK_RETRY_S_FIELD_NUMBER: builtins.int
     HAS_RAS_FIELD_NUMBER: builtins.int
+    KEEPING_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     silent: builtins.bool
@@ -876,6 +878,8 @@ class RankObservation(google.protobuf.message.Message):
     def exit(self) -> global___Exit: ...
     @property
     def blind_spots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlindSpot]: ...
+    @property
+    def keeping(self) -> nccl_supervisor.proto.v1.keeping_pb2.RankKeeping: ...
     def __init__(
         self,
         *,
@@ -901,9 +905,10 @@ class RankObservation(google.protobuf.message.Message):
         blind_spots: collections.abc.Iterable[global___BlindSpot] | None = ...,
         link_retry_s: builtins.float = ...,
         has_ras: builtins.bool = ...,
+        keeping: nccl_supervisor.proto.v1.keeping_pb2.RankKeeping | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "look", b"look"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "blind_spots", b"blind_spots", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "found_by_group", b"found_by_group", "has_ras", b"has_ras", "heartbeat", b"heartbeat", "link_retry_s", b"link_retry_s", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "signalled", b"signalled", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "keeping", b"keeping", "look", b"look"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "blind_spots", b"blind_spots", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "found_by_group", b"found_by_group", "has_ras", b"has_ras", "heartbeat", b"heartbeat", "keeping", b"keeping", "link_retry_s", b"link_retry_s", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "signalled", b"signalled", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ended_s", b"_ended_s"]) -> typing.Literal["ended_s"] | None: ...
 
 global___RankObservation = RankObservation

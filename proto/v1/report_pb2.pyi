@@ -13,6 +13,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import nccl_supervisor.proto.v1.keeping_pb2
 import nccl_supervisor.proto.v1.observation_pb2
 import sys
 import typing
@@ -141,6 +142,7 @@ class Report(google.protobuf.message.Message):
     ENDING_REASON_FIELD_NUMBER: builtins.int
     TAKING_OVER_FIELD_NUMBER: builtins.int
     LAST_ATTEMPT_FIELD_NUMBER: builtins.int
+    KEEPING_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Of this format: 1."""
     job: builtins.str
@@ -164,7 +166,7 @@ class Report(google.protobuf.message.Message):
     updated_at: builtins.float
     """Unix time at which this report was made. It stands still once the job has ended."""
     training_s: builtins.float
-    """Time in which every rank had been through a collective and no fault had begun."""
+    """Time in which every rank had been through a collective and no fault had begun, less the steps that were repeated."""
     lost_s: builtins.float
     """The sum of the incidents' `lost_s`."""
     longest_wait_s: builtins.float
@@ -200,6 +202,10 @@ class Report(google.protobuf.message.Message):
     def unwatched_groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UnwatchedGroups]:
         """The process groups that we cannot read, for as long as they exist."""
 
+    @property
+    def keeping(self) -> nccl_supervisor.proto.v1.keeping_pb2.Keeping:
+        """Set if the script calls keep()."""
+
     def __init__(
         self,
         *,
@@ -230,9 +236,10 @@ class Report(google.protobuf.message.Message):
         ending_reason: builtins.str = ...,
         taking_over: builtins.bool = ...,
         last_attempt: builtins.bool = ...,
+        keeping: nccl_supervisor.proto.v1.keeping_pb2.Keeping | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "last_attempt", b"last_attempt", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "keeping", b"keeping"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "keeping", b"keeping", "last_attempt", b"last_attempt", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___Report = Report
@@ -514,6 +521,7 @@ class Incident(google.protobuf.message.Message):
     LOST_S_FIELD_NUMBER: builtins.int
     RECORDER_DUMPS_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
+    RESUMPTION_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     kind: global___Incident.Kind.ValueType
     action: global___Incident.Action.ValueType
@@ -530,8 +538,8 @@ class Incident(google.protobuf.message.Message):
     aborted: builtins.int
     """How many ranks aborted their NCCL communicators before they were killed."""
     lost_s: builtins.float
-    """From the fault's beginning until training again, the job's end or now. Work that is done again from the last
-    checkpoint is not counted.
+    """From the fault's beginning until training again, the job's end or now. Work that is done again counts only if the
+    script calls keep(), which tells us its steps.
     """
     recorder_dumps: builtins.str
     """The folder in which each node has kept its ranks' Flight Recorder dumps, for torchfrtrace. Empty if none did."""
@@ -549,6 +557,10 @@ class Incident(google.protobuf.message.Message):
     @property
     def phases(self) -> global___Phases:
         """Set if the incident was acted on."""
+
+    @property
+    def resumption(self) -> nccl_supervisor.proto.v1.keeping_pb2.Resumption:
+        """Where the next attempt took up the work, if the script calls keep()."""
 
     def __init__(
         self,
@@ -569,9 +581,10 @@ class Incident(google.protobuf.message.Message):
         lost_s: builtins.float = ...,
         recorder_dumps: builtins.str = ...,
         result: global___Incident.Result.ValueType = ...,
+        resumption: nccl_supervisor.proto.v1.keeping_pb2.Resumption | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "phases", b"phases", "recovery_s", b"recovery_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "result", b"result", "summary", b"summary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "phases", b"phases", "recovery_s", b"recovery_s", "resumption", b"resumption"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_s", b"_recovery_s"]) -> typing.Literal["recovery_s"] | None: ...
 
 global___Incident = Incident

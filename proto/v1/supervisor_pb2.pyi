@@ -12,6 +12,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import nccl_supervisor.proto.v1.keeping_pb2
 import nccl_supervisor.proto.v1.observation_pb2
 import nccl_supervisor.proto.v1.report_pb2
 import sys
@@ -425,6 +426,7 @@ class SupervisorMessage(google.protobuf.message.Message):
     HOLD_S_FIELD_NUMBER: builtins.int
     ASK_RAS_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
+    KEEP_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     TERM_FIELD_NUMBER: builtins.int
     attempt: builtins.int
@@ -457,6 +459,8 @@ class SupervisorMessage(google.protobuf.message.Message):
         """It comes before any order that follows from it."""
 
     @property
+    def keep(self) -> nccl_supervisor.proto.v1.keeping_pb2.KeepOrder: ...
+    @property
     def plan(self) -> global___Plan:
         """With Fence, Teardown and Stop."""
 
@@ -476,12 +480,13 @@ class SupervisorMessage(google.protobuf.message.Message):
         hold_s: builtins.float = ...,
         ask_ras: global___AskRas | None = ...,
         state: global___StateCopy | None = ...,
+        keep: nccl_supervisor.proto.v1.keeping_pb2.KeepOrder | None = ...,
         plan: global___Plan | None = ...,
         term: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state"] | None: ...
+    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "keep", b"keep", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "keep", b"keep", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state", "keep"] | None: ...
 
 global___SupervisorMessage = SupervisorMessage
 
@@ -491,16 +496,20 @@ class Welcome(google.protobuf.message.Message):
 
     JOB_ID_FIELD_NUMBER: builtins.int
     HOST_NODE_FIELD_NUMBER: builtins.int
+    ORDERS_KEEPING_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     host_node: builtins.str
     """The name of the node whose launcher hosts the supervisor, if one does."""
+    orders_keeping: builtins.bool
+    """It gives KeepOrders. Supervisors of earlier releases do not."""
     def __init__(
         self,
         *,
         job_id: builtins.str = ...,
         host_node: builtins.str = ...,
+        orders_keeping: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host_node", b"host_node", "job_id", b"job_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host_node", b"host_node", "job_id", b"job_id", "orders_keeping", b"orders_keeping"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -866,18 +875,22 @@ class ControlRequest(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     HOLD_S_FIELD_NUMBER: builtins.int
+    FROM_DISK_FIELD_NUMBER: builtins.int
     job: builtins.str
     """A job's name or id."""
     command: global___ControlRequest.Command.ValueType
     hold_s: builtins.float
+    from_disk: builtins.bool
+    """With RESTART: drop the kept state, so that the script loads its own checkpoint."""
     def __init__(
         self,
         *,
         job: builtins.str = ...,
         command: global___ControlRequest.Command.ValueType = ...,
         hold_s: builtins.float = ...,
+        from_disk: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "hold_s", b"hold_s", "job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "from_disk", b"from_disk", "hold_s", b"hold_s", "job", b"job"]) -> None: ...
 
 global___ControlRequest = ControlRequest
 
