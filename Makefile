@@ -25,7 +25,8 @@ lint: .venv/.test
 # What a new torch is most likely to break. It takes several gigabytes, like each torch below.
 test-newest:
 	scripts/test-torch.sh torch $(NEWEST) tests/contract tests/run/test_faults.py tests/run/test_healthy.py \
-		tests/run/test_blind_spots.py tests/run/test_torchrun.py::test_we_lack_no_flag_of_the_installed_torchrun $(ARGS)
+		tests/run/test_blind_spots.py tests/run/test_torchrun.py::test_we_lack_no_flag_of_the_installed_torchrun \
+		tests/unit/test_snapshots.py $(ARGS)
 
 install-newest:
 	scripts/test-torch.sh torch $(NEWEST) --version
@@ -38,12 +39,13 @@ test-torch:
 stubs:
 	scripts/stubs.sh
 
-# About an hour on two cores. docs/benchmarks.md has the commands for a GPU.
+# About an hour and a half on two cores. docs/benchmarks.md has the commands for a GPU.
 bench: .venv/.test
 	$(BIN)/python benchmarks/downtime.py --chart docs/downtime.svg
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/same_bits.py
 	$(BIN)/python benchmarks/scale.py
 
 # These two start real servers, so they are no part of `test`.

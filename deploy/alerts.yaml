@@ -57,6 +57,13 @@ groups:
         annotations:
           summary: "A hang in job {{ $labels.job_name }} may go unseen. `supervisor status` says why."
 
+      - alert: TrainingJobNotKeeping
+        expr: nccl_supervisor_keeping_trouble == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} keeps no new steps in memory. `supervisor status` says why."
+
       - alert: TrainingJobOutOfRestarts
         expr: >-
           nccl_supervisor_restarts_used >= (nccl_supervisor_restarts_allowed > 0)

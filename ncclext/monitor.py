@@ -1,11 +1,10 @@
-"""The one thread that we add to a worker. It polls, answers the agent, and fences and aborts when told to.
+"""The thread that we add to every worker. It polls, answers the agent, and fences and aborts when told to.
 
 Agents tell this thread in a stack dump by the path of this file, so it must not move.
 """
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
 import signal
@@ -18,13 +17,12 @@ from nccl_supervisor.ncclext.backends import c10d
 from nccl_supervisor.ncclext.observe import errors, links
 from nccl_supervisor.ncclext.observe.ending import ScriptEnd
 from nccl_supervisor.ncclext.observe.observer import Observer
-from nccl_supervisor.ncclext.runtime import current, poll_schedule
+from nccl_supervisor.ncclext.runtime import current, poll_schedule, threads
 from nccl_supervisor.ncclext.runtime.abort import abort
 from nccl_supervisor.ncclext.runtime.channel import Channel, ClosedError
 from nccl_supervisor.ncclext.runtime.fence import Fence
 from nccl_supervisor.ncclext.shared import messages, procfs
 from nccl_supervisor.ncclext.shared.messages import (
-    DUMP_SIGNAL,
     AgentMessage,
     Heartbeat,
     Hello,
@@ -40,7 +38,6 @@ if TYPE_CHECKING:
 _POLL_WHILE_SAVING_S = 0.01
 _LAST_WORDS_S = 3.0
 _LAST_WORDS: LookRequest = {"id": 0, "deep": True, "evidence": True, "locate": False}
-_FAULT_SIGNALS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
 class Monitor:
@@ -81,16 +78,20 @@ class Monitor:
     def place(self) -> tuple[int, int] | None:
         return self._torch.place
 
+    @property
+    def has_place(self) -> bool:
+        """It connects only once it knows its rank, at the poll after the first group is made."""
+        return self.place is not None or c10d.has_default_group()
+
+    @property
+    def fenced(self) -> bool:
+        """True from before any abort."""
+        return self._fenced
+
     def start(self) -> None:
         self.end.install()
-        # The thread inherits this mask. A script that blocks signals to wait for them must not lose one to us.
-        previous = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {DUMP_SIGNAL, *_FAULT_SIGNALS})
-        try:
-            self._running.acquire()
-            # Not a threading.Thread: a script that joins every thread it can list would wait for ours for ever.
-            _thread.start_new_thread(self._run, ())
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        self._running.acquire()
+        threads.start(self._run)
 
     def close(self) -> None:
         """Have the last words sent, and join the thread before the interpreter takes torch apart."""
@@ -111,8 +112,6 @@ class Monitor:
         self.end.abandoned = errors.describe(error)
 
     def _run(self) -> None:
-        with contextlib.suppress(OSError), open(f"/proc/self/task/{threading.get_native_id()}/comm", "w") as name:
-            name.write("nccl-supervisor")
         try:
             self._greet()
             self._serve()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder
 from nccl_supervisor.proto.v1.report_pb2 import Report
 
 
@@ -63,6 +64,13 @@ class AskRas:
 
 
 @dataclass(frozen=True)
+class PassOnKeepOrder:
+    """For every rank. What comes of it shows in their observations."""
+
+    order: KeepOrder
+
+
+@dataclass(frozen=True)
 class ObserveRanks:
     """Answered at once by `Observed`, with every rank."""
 
@@ -106,6 +114,7 @@ Action = (
     | SignalLauncher
     | LookAtRanks
     | AskRas
+    | PassOnKeepOrder
     | ObserveRanks
     | Send
     | Show

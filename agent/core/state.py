@@ -38,6 +38,7 @@ class NodeState:
     job_state_at: float = 0.0  # When it came.
     past: Report | None = None  # The incidents and attempts of the last report.
     host_node: str = ""  # Whose launcher hosts the supervisor, if one does.
+    supervisor_cannot_keep: bool = False  # It is of a release without kept state.
     needed_at: float = -math.inf  # When the workers last trained, or a stage was last under way.
     held_until: float = -math.inf
     paused_at: float = -math.inf  # When a rank was last seen paused.

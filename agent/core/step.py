@@ -60,7 +60,7 @@ def _obey(state: NodeState, message: pb.SupervisorMessage, now: float) -> list[A
         if message.welcome.job_id != state.hello.job.id:
             state.job_state = None
         state.hello.job.id, state.hello.joined = message.welcome.job_id, True
-        state.host_node = message.welcome.host_node
+        state.host_node, state.supervisor_cannot_keep = message.welcome.host_node, not message.welcome.orders_keeping
     elif state.job_state and 0 < term < state.job_state.term:
         return []  # Another supervisor has taken the job over since.
     elif kind == "state":
@@ -113,6 +113,8 @@ def _obey_in_attempt(state: NodeState, message: pb.SupervisorMessage) -> list[Ac
             return [actions.LookAtRanks(message.look)]
         case "ask_ras":
             return [actions.AskRas()]
+        case "keep" if state.stage == Stage.RUNNING:
+            return [actions.PassOnKeepOrder(message.keep)]
         case "fence":
             return _enter(state, Stage.FENCING, actions.FenceWorkers())
         case "stop" if state.stage == Stage.RUNNING:

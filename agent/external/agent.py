@@ -74,6 +74,7 @@ class ExternalAgent(Agent):
         self._members, self._offered, self._ready = members, [], None
         for member in members:
             member.taken, attempt.ranks[member.rank.number] = True, member.rank
+        self._admit_to_keeping(attempt)
 
     def _free_members(self) -> None:
         """Those that live on are offered again."""

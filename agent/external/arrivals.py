@@ -12,7 +12,7 @@ from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.agent.workers.listener import Connection, WorkerListener
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
 from nccl_supervisor.ncclext.shared import versions
-from nccl_supervisor.ncclext.shared.messages import FOR_DUMPS, FOR_EXIT_REPORT, FOR_MESSAGES, ExternalWorker, Hello
+from nccl_supervisor.ncclext.shared.messages import FOR_EXIT_REPORT, FOR_MESSAGES, ExternalWorker, Hello
 from nccl_supervisor.proto.transport import MAX_WORKERS
 from nccl_supervisor.proto.v1.supervisor_pb2 import Offer
 
@@ -95,7 +95,7 @@ class Arrivals:
             else:
                 if not arrival.tree.visible and purpose == FOR_MESSAGES and arrival.tree.present:
                     self._console.say_once(_UNSEEN)
-                await arrival.rank.attachment(arrival.tree.pid).serve(connection, for_dumps=purpose == FOR_DUMPS)
+                await arrival.rank.serve(connection, purpose, arrival.tree.pid)
         finally:
             arrival.tree.follow()
 

@@ -33,6 +33,7 @@ class LaunchedAgent(Agent):
         self._health = GpuHealth(launch.environment)
         self._store = StoreHost(launch, self._store_died)
         self._spawner = Spawner(launch, hello.job.max_restarts, surroundings.folder, logs, self._console, self._clock)
+        self._kept.reclaimable = lambda: self._spawner.standbys.bytes
         self._contention = CpuContention()
         self._checked_at = self._tended_at = 0.0
 
@@ -77,6 +78,7 @@ class LaunchedAgent(Agent):
         if attempt.start.node_rank == 0:
             self._store.serve()
         await self._spawner.start(attempt, self._make_rank)
+        self._admit_to_keeping(attempt)
         self._observe()
 
     async def _stop(self, number: int, attempt: Attempt) -> None:

@@ -50,4 +50,5 @@ class Launch:
     store_is_public: bool  # Other machines must reach it.
     logs: LogSettings
     standbys: bool = False
+    standbys_use_gpus: bool = False
     preload: tuple[str, ...] = ()

@@ -18,7 +18,7 @@ from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.agent.workers.listener import Connection, WorkerListener
 from nccl_supervisor.agent.workers.process import ProcessTree
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
-from nccl_supervisor.ncclext.shared.messages import FOR_DUMPS, RECIPE_VARIABLE, Hello
+from nccl_supervisor.ncclext.shared.messages import RECIPE_VARIABLE, Hello
 
 _RESOLVE_TRIES = 5  # A second apart. A new pod's name can take a moment to appear.
 _SLOWER_BESIDE_TRAINING = 3
@@ -88,7 +88,7 @@ class Spawner:
     async def _serve_worker(self, hello: Hello, connection: Connection) -> None:
         attempt = self._attempt
         if attempt and hello["attempt"] == attempt.number and (rank := attempt.ranks.get(hello["rank"])):
-            await rank.attachment(int(hello["pid"])).serve(connection, for_dumps=hello["purpose"] == FOR_DUMPS)
+            await rank.serve(connection, hello["purpose"], int(hello["pid"]))
 
 
 async def _check_resolves(host: str) -> None:

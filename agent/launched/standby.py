@@ -13,11 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from nccl_supervisor.agent.launched.environment import BOOT_FOLDER
 from nccl_supervisor.agent.launched.launch import Launch
 from nccl_supervisor.agent.launched.logs import Logs
-from nccl_supervisor.agent.probes import memory
 from nccl_supervisor.agent.runtime.clock import Clock
 from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.agent.workers.process import ProcessTree
-from nccl_supervisor.ncclext.shared import memfd, messages
+from nccl_supervisor.ncclext.shared import memfd, memory, messages
 from nccl_supervisor.ncclext.shared.messages import Recipe
 from nccl_supervisor.proto.text import plain
 
@@ -63,10 +62,10 @@ class Standby:
     def busy(self) -> bool:
         return self._unanswered > 0 and not self.failed
 
-    def prepare(self, recipe: Recipe) -> None:
+    def prepare(self, recipe: Recipe, *, use_gpus: bool) -> None:
         self.recipe = recipe
         self._unanswered += 1
-        self._send(b"prepare", recipe)
+        self._send(b"prepare", {**recipe, "use_gpus": use_gpus})
 
     def check(self) -> None:
         self._unanswered += 1
@@ -126,6 +125,11 @@ class Standbys:
     def loading(self) -> bool:
         return any(standby.busy for standby in self._waiting.values())
 
+    @property
+    def bytes(self) -> int:
+        """Roughly what ending them would free."""
+        return len(self._waiting) * _BYTES_EACH // 2
+
     def tend(self, local_rank: int, recipe: Recipe, environment: Mapping[str, str], start_up_s: float) -> None:
         """Called again and again while the rank trains. `start_up_s` is how long it has taken to get there."""
         standby = self._waiting.get(local_rank)
@@ -138,7 +142,7 @@ class Standbys:
                 (BOOT_FOLDER / "sitecustomize.py").stat()  # Without it, the script would run at once.
                 self._waiting[local_rank] = Standby(self._launch.command, environment, output, self._clock)
         if (standby := self._waiting.get(local_rank)) and standby.recipe is not recipe and not standby.busy:
-            standby.prepare(recipe)
+            standby.prepare(recipe, use_gpus=self._launch.standbys_use_gpus)
             self._mention_left_out(recipe)
             standby.due_at = self._clock.now() + start_up_s
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 
-from nccl_supervisor.agent.probes import cgroups
+from nccl_supervisor.ncclext.shared import cgroups
 
 
 class OomDetector:

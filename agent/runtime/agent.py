@@ -17,6 +17,7 @@ from pathlib import Path
 from nccl_supervisor.agent.core import actions, events, offline
 from nccl_supervisor.agent.core.state import NodeState
 from nccl_supervisor.agent.core.step import step
+from nccl_supervisor.agent.keeping.memory import KeptMemory
 from nccl_supervisor.agent.launched.launch import LaunchError
 from nccl_supervisor.agent.probes.oom import OomDetector
 from nccl_supervisor.agent.runtime.attempt import Attempt
@@ -48,6 +49,7 @@ class Surroundings:
     dumps_folder: Path
     console: Console
     on_report: Callable[[Report], None]
+    keep_memory: int | None = None  # The bytes of --keep-memory.
 
 
 class Agent(abc.ABC):
@@ -62,6 +64,7 @@ class Agent(abc.ABC):
         self._work: asyncio.Task[None] | None = None  # That of the stage.
         self._looking: asyncio.Task[None] | None = None
         self._asking_ras: asyncio.Task[None] | None = None
+        self._kept = KeptMemory(surroundings.keep_memory)
         self._ranks_with_news: set[Rank] = set()
         self._slowed_by_standbys = False
         self._all_watched_at = 0.0
@@ -105,6 +108,7 @@ class Agent(abc.ABC):
 
     def _take_job(self, hello: pb.Hello) -> None:
         self._job = hello.job
+        self._kept.serve_only(())
         # The serials begin above those of a sidecar that came before.
         self._state = NodeState(hello, connected_at=self._clock.now(), serial=time.monotonic_ns() // 1000)
         self._uplink = Uplink(self._surroundings.supervisor, self._handle)
@@ -185,6 +189,9 @@ class Agent(abc.ABC):
             case actions.AskRas():
                 if self._asking_ras is None or self._asking_ras.done():
                     self._asking_ras = asyncio.create_task(self._ask_ras())
+            case actions.PassOnKeepOrder(order):
+                for rank in self._ranks:
+                    rank.keeping.obey(order)
             case actions.Exit(status):
                 self._end(status)
 
@@ -265,13 +272,21 @@ class Agent(abc.ABC):
         def warn(text: str) -> None:
             self._console.say_once(f"rank {number}: {plain(text)}", key=text)
 
-        return Rank(number, spawn, self._clock, self._oom, self._note_news, warn)
+        return Rank(number, spawn, self._clock, self._oom, self._note_news, warn, self._kept)
+
+    def _admit_to_keeping(self, attempt: Attempt) -> None:
+        """Once the attempt has its ranks."""
+        self._kept.serve_only(attempt.ranks)
+        for rank in attempt.ranks.values():
+            rank.keeping.admit()
 
     def _note_news(self, rank: Rank) -> None:
         self._clock.notify()
         if not self._ranks_with_news:
             asyncio.get_running_loop().call_soon(self._observe_news)
         self._ranks_with_news.add(rank)
+        if rank.keeping.is_used and self._state.supervisor_cannot_keep:
+            self._console.say_once("keep() keeps nothing, since the supervisor is of an earlier release. Upgrade it.")
         for spot in rank.worker.blind_spots if rank.worker else ():
             self._console.say_once(blind_spot_text(spot), key=f"blind {spot.cause} {spot.backend}")
 

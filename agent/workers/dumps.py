@@ -63,4 +63,4 @@ def fatal_signal(text: bytes) -> int:
 
 
 def _is_ours(place: Place) -> bool:
-    return place[0].endswith("/ncclext/monitor.py")
+    return place[0].endswith(("/ncclext/monitor.py", frames.OUR_THREADS))

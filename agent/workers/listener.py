@@ -10,10 +10,11 @@ import asyncio
 import contextlib
 import json
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 
 from nccl_supervisor.ncclext.shared import versions
+from nccl_supervisor.ncclext.shared.keep_messages import KeepAnswer
 from nccl_supervisor.ncclext.shared.messages import (
     FOR_EXIT_REPORT,
     FOR_MESSAGES,
@@ -34,10 +35,10 @@ class Connection:
         self._socket = connected
         self._unread = bytearray()
 
-    def send(self, message: AgentMessage) -> None:
+    def send(self, message: AgentMessage | KeepAnswer, files: Sequence[int] = ()) -> None:
         # Short enough to go whole or not at all. A worker that reads nothing would find only stale requests.
         with contextlib.suppress(OSError):
-            self._socket.send(json.dumps(message).encode() + b"\n")
+            socket.send_fds(self._socket, [json.dumps(message).encode() + b"\n"], files)
 
     async def read(self) -> bytes:
         """Whatever has come. Empty at the end."""

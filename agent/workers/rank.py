@@ -8,14 +8,17 @@ import os
 import signal
 from collections.abc import Callable
 
+from nccl_supervisor.agent.keeping.link import KeepLink
+from nccl_supervisor.agent.keeping.memory import KeptMemory
 from nccl_supervisor.agent.probes import activity
 from nccl_supervisor.agent.probes.oom import OomDetector
 from nccl_supervisor.agent.runtime.clock import Clock
 from nccl_supervisor.agent.workers import dumps
 from nccl_supervisor.agent.workers.attachment import Attachment
+from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.agent.workers.process import Tree, catches
 from nccl_supervisor.ncclext.shared import reading
-from nccl_supervisor.ncclext.shared.messages import DUMP_SIGNAL, Usage
+from nccl_supervisor.ncclext.shared.messages import DUMP_SIGNAL, FOR_DUMPS, FOR_KEEPING, Usage
 from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, Look, RankObservation
 
 _LAST_WORDS_S = 0.2
@@ -37,8 +40,10 @@ class Rank:
         oom: OomDetector,
         on_news: Callable[[Rank], None],
         warn: Callable[[str], None],
+        kept: KeptMemory,
     ) -> None:
         self.number = number
+        self.keeping = KeepLink(number, kept, clock, lambda: on_news(self))
         self.exit: Exit | None = None  # Set once its last words are in.
         self.meter = activity.ActivityMeter(clock.now())
         self._clock = clock
@@ -92,6 +97,12 @@ class Rank:
             self._attachments = [each for each in self._attachments if each.open_connections] + [known]
         return known
 
+    async def serve(self, connection: Connection, purpose: str, pid: int) -> None:
+        if purpose == FOR_KEEPING:
+            await self.keeping.serve(connection)
+        else:
+            await self.attachment(pid).serve(connection, for_dumps=purpose == FOR_DUMPS)
+
     def pass_on(self, number: int) -> bool:
         """Send a signal that would kill a process without a handler only to those that have one."""
         worker = self.worker
@@ -137,7 +148,8 @@ class Rank:
 
     def observation(self, *, whole: bool = False) -> RankObservation:
         now, worker = self._clock.now(), self.worker
-        seen = RankObservation(rank=self.number, pid=worker.pid if worker else self.tree.pid, exit=self.exit)
+        pid = worker.pid if worker else self.tree.pid
+        seen = RankObservation(rank=self.number, pid=pid, exit=self.exit, keeping=self.keeping.observation())
         seen.signalled, seen.found_by_group = self.tree.signalled, self.tree.found_by_group
         ends = [at for at in (self._exited_at, worker.ended_at if worker else None) if at is not None]
         if ends:

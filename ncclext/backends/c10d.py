@@ -1,7 +1,7 @@
 """The script's process groups, and all that we know of torch's own frames.
 
-This file and `backends` make every private torch call, and tests/contract lists each one. Nothing here imports torch:
-it uses what the script has loaded. Nothing keeps a group alive beyond one call, because a group that outlives
+`backends` makes every private call into torch.distributed, and tests/contract lists each one. Nothing here imports
+torch: it uses what the script has loaded. Nothing keeps a group alive beyond one call, because a group that outlives
 `destroy_process_group` keeps its sockets and threads.
 """
 
@@ -16,7 +16,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any, TypeVar
 
-from nccl_supervisor.ncclext.backends import unknown
+from nccl_supervisor.ncclext.backends import nccl, unknown
 from nccl_supervisor.ncclext.backends.base import Backend, GroupInfo, GroupState
 from nccl_supervisor.ncclext.backends.gloo import Gloo
 from nccl_supervisor.ncclext.backends.new_nccl import NewNccl
@@ -26,6 +26,7 @@ from nccl_supervisor.ncclext.shared.messages import Call, rank_ranges
 
 _T = TypeVar("_T")
 
+_NCCL_NAMES = ("nccl", "nccl2")
 _CALL_KINDS = {
     "init_process_group": "INIT",
     "new_group": "NEW_GROUP",
@@ -45,6 +46,27 @@ def _module() -> Any:
 
 def has_default_group() -> bool:
     return getattr(getattr(_module(), "_world", None), "default_pg", None) is not None
+
+
+def count_collectives() -> int:
+    """A number that grows with every collective of this rank."""
+    natives = (native for native in _all_natives() if _name(native) in ("gloo", *_NCCL_NAMES))
+    return sum(native._get_sequence_number_for_group() for native in natives)
+
+
+def has_backend_error() -> bool:
+    """PyTorch's watchdog notes an error before it aborts, and so before any collective returns garbage."""
+    return any(nccl.watchdog_error(native) for native in _all_natives() if _name(native) in _NCCL_NAMES)
+
+
+def _all_natives() -> list[Any]:
+    groups = list(_module()._world.pg_map) if has_default_group() else []
+    return [native for group in groups for _, native in _natives(group)]
+
+
+def _name(native: Any) -> str:
+    """Empty for a backend that is written in Python, which may lack any method."""
+    return str(native.name()) if type(native).__module__.startswith("torch._C") else ""
 
 
 def flush_gloo() -> None:

@@ -8,7 +8,8 @@ import os
 from collections.abc import Callable, Iterator
 
 _CAPTURE_MODE_RELAXED = 2
-_PORTABLE_AND_MAPPED = 0x1 | 0x2
+_PORTABLE = 0x1
+_PORTABLE_AND_MAPPED = _PORTABLE | 0x2
 
 
 def _driver() -> ctypes.CDLL:
@@ -59,6 +60,17 @@ def pinned_zeros(size: int) -> int:
     with _capture_relaxed():
         failed = _driver().cuMemHostAlloc(ctypes.byref(address), ctypes.c_size_t(size), _PORTABLE_AND_MAPPED)
     return 0 if failed else int(ctypes.memset(address, 0, size))
+
+
+def pin(address: int, size: int) -> bool:
+    """Lets the GPUs copy to and from this memory in the background. The calling thread must have a context."""
+    with contextlib.suppress(OSError):
+        return not _driver().cuMemHostRegister_v2(ctypes.c_void_p(address), ctypes.c_size_t(size), _PORTABLE)
+    return False
+
+
+def unpin(address: int) -> None:
+    _driver().cuMemHostUnregister(ctypes.c_void_p(address))
 
 
 @contextlib.contextmanager

@@ -136,7 +136,7 @@ class Observer:
         return stuck and reading.blocked(frame, on_gpu=self.groups.on_gpu) != "NO"
 
     def _may_be_in_call(self, frame: Step) -> bool:
-        if frames.in_c10d(frame.code.co_filename):
+        if frames.in_c10d(frame.code.co_filename) or reading.waits_in_keep(frame):
             return True
         # Reading the bytecode costs too much to do for a thread that is on the move.
         settled = self._parked_s > 0.25 and self.groups.exist
@@ -152,6 +152,8 @@ class Observer:
         return self.groups.in_collective or self.groups.counters_blind or self._parked_s >= _DOUBT_AFTER_S
 
     def _call(self, stack: list[Step]) -> Call | None:
+        if stack and reading.waits_in_keep(stack[0]):
+            return {"kind": "STORE", "name": "keep()"}
         call = self._torch.call(frames.walk(frames.main_frame()))
         if call and call["kind"] not in ("INIT", "NEW_GROUP") and not self.groups.shows_progress(call.get("group", "")):
             return None

@@ -44,7 +44,9 @@ class Channel:
 
     def __init__(self, path: str, dumps_fd: int | None = None) -> None:
         self.version = 1  # Of the protocol, as agreed with the agent. One of version 1 never answers.
+        self.was_refused = False  # Nobody listened at the last try.
         self._path = path
+        self._hello: Hello | None = None
         self._socket: socket.socket | None = None
         self._lock = threading.RLock()  # A signal handler may send while the main thread does.
         self._unsent = bytearray()
@@ -56,10 +58,20 @@ class Channel:
 
     def connect(self, hello: Hello) -> None:
         """Raises OSError if no agent listens."""
-        with connect(self._path, {**hello, "purpose": FOR_DUMPS}) as dumps:
-            dumps.setblocking(True)  # faulthandler writes a few bytes at a time and never tries twice.
-            os.dup2(dumps.fileno(), self.dumps_fd, inheritable=False)
-        self._socket = connect(self._path, hello)
+        self._hello = hello
+        try:
+            with self.open_another(FOR_DUMPS) as dumps:  # faulthandler writes a few bytes at a time and never retries.
+                os.dup2(dumps.fileno(), self.dumps_fd, inheritable=False)
+            self._socket = connect(self._path, hello)
+        finally:
+            self.was_refused = self._socket is None
+
+    def open_another(self, purpose: str) -> socket.socket:
+        """A blocking connection to the same agent, which belongs to the caller."""
+        assert self._hello is not None
+        another = connect(self._path, {**self._hello, "purpose": purpose})
+        another.setblocking(True)
+        return another
 
     def disconnect(self) -> None:
         with self._lock:

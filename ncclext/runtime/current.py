@@ -5,11 +5,22 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from nccl_supervisor.ncclext.runtime.channel import Channel
 
 
 class ScriptListener(Protocol):
     """The part of the monitor that the script's own threads call. It holds nothing."""
+
+    channel: Channel
+
+    @property
+    def fenced(self) -> bool: ...
+
+    @property
+    def has_place(self) -> bool: ...
 
     def announce_pause(self) -> None: ...
 

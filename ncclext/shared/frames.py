@@ -28,6 +28,7 @@ _TORCH = re.compile(
 )
 _C10D_FILES = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
 _OURS = "/nccl_supervisor/ncclext/"
+OUR_THREADS = "/ncclext/runtime/threads.py"  # Their outermost frame is in this file.
 
 
 class Step(NamedTuple):
@@ -102,13 +103,14 @@ def main_frame() -> FrameType | None:
 
 
 def other_threads() -> dict[str, list[Step]]:
-    """The stack of every thread but the main one and the caller's."""
+    """The stack of every thread but the main one, the caller's and our own."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     current = sys._current_frames()
     # With our own frame in it, this dictionary would be part of a cycle, and keep every frame until the collector ran.
     for ident in (threading.get_ident(), threading.main_thread().ident or 0):
         current.pop(ident, None)
-    return {f"{names.get(ident, 'thread')} ({ident:#x})": steps(frame) for ident, frame in current.items()}
+    found = {f"{names.get(ident, 'thread')} ({ident:#x})": steps(frame) for ident, frame in current.items()}
+    return {name: stack for name, stack in found.items() if not stack[-1].code.co_filename.endswith(OUR_THREADS)}
 
 
 def stacks() -> list[Stack]:

@@ -10,6 +10,7 @@ or else says once in its log that it cannot watch this worker. Until that answer
 Version 1 has no version in its `Hello`, and no answer. Its agents stop watching a worker whose heartbeat or look has a
 field or an enum value that they do not know, so `versions.for_version_1` takes those out.
 Version 2 adds the version and the answer. Its agents read past fields, enum values and purposes that they do not know.
+Version 3 adds the connection for kept state. `keep_messages` has what is said on it.
 
 Rules for a change:
 
@@ -30,7 +31,7 @@ from __future__ import annotations
 import signal
 from typing import TypedDict
 
-VERSION = 2
+VERSION = 3
 OLDEST_VERSION = 1
 
 SOCKET_VARIABLE = "NCCL_SUPERVISOR_SOCKET"
@@ -48,8 +49,8 @@ DUMP_SIGNAL = signal.SIGRTMAX - 8
 
 MAX_LINE_BYTES = 2 << 20
 
-# What a connection is for: a worker's messages, faulthandler's raw text, or an exit report.
-PURPOSES = FOR_MESSAGES, FOR_DUMPS, FOR_EXIT_REPORT = "messages", "dumps", "witness"
+# What a connection is for: a worker's messages, faulthandler's raw text, an exit report, or kept state.
+PURPOSES = FOR_MESSAGES, FOR_DUMPS, FOR_EXIT_REPORT, FOR_KEEPING = "messages", "dumps", "witness", "keeping"
 
 
 class Frame(TypedDict):
@@ -250,7 +251,14 @@ class RecipeStep(TypedDict):
     folder: str
 
 
-class Recipe(TypedDict):
+class GpuUse(TypedDict, total=False):
+    """The part of a recipe that is for --standby=gpu."""
+
+    gpus: list[int]  # Those on which the rank has a context.
+    use_gpus: bool  # Added by the agent.
+
+
+class Recipe(GpuUse):
     """How to prepare a standby for a rank."""
 
     steps: list[RecipeStep]

@@ -14,7 +14,7 @@ from nccl_supervisor.ncclext.shared.messages import Usage
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _IO_TRIES = 10
 _IO_COUNTS = re.compile(r"^(?:rchar|wchar|read_bytes|write_bytes): (\d+)$", re.MULTILINE)
-_HOUSEKEEPING_THREADS = re.compile(r"pt_nccl|NCCL|gloo_tcp_loop|cuda-EvtHandlr")
+_HOUSEKEEPING_THREADS = re.compile(r"nccl-supervisor|pt_nccl|NCCL|gloo_tcp_loop|cuda-EvtHandlr")
 
 
 def stat(path: object) -> dict[int, str]:

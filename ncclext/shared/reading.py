@@ -66,6 +66,11 @@ def waits_on_store(frame: Step) -> bool:
     return bool(names & {"get", "wait", "multi_get"}) and any(name.lower().endswith("store") for name in names)
 
 
+def waits_in_keep(frame: Step) -> bool:
+    """For the other ranks to say whether they can restore."""
+    return frame.code.co_filename.endswith("/ncclext/keep/link.py")
+
+
 def blocked(frame: Step, *, on_gpu: bool) -> str:
     """Whether this innermost frame is one that waits for a collective."""
     file = frame.code.co_filename

@@ -34,6 +34,7 @@ class Handover:
 
     def __init__(self, recorder: RecipeRecorder) -> None:
         self.read: set[str] = set()  # The variables that the imports have looked up.
+        self.native_libraries_are_set_up = False  # Then they have read variables that the script sets later, too.
         self._recorder = recorder
         self._states: dict[str, RecipeStep] = {}  # By package, of those that the script itself imports.
         self._variables: dict[str, dict[str, str]] = {}  # What each package set as it loaded.
@@ -102,8 +103,9 @@ class Handover:
         return next((name for name in changed if name in self.read or _READ_NATIVELY.match(name)), "")
 
     def _note_write(self, name: str, value: str) -> None:
-        if name in self.read and (name, value) not in self._known:
-            self.read.remove(name)
+        was_read = name in self.read or (self.native_libraries_are_set_up and _READ_NATIVELY.match(name))
+        if was_read and (name, value) not in self._known:
+            self.read.discard(name)
             if not c10d.has_default_group():
                 self._start_over(f"sets another {name}")
             # Its peers would fail on the closed connections.

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterable
 
-from nccl_supervisor.ncclext.backends import c10d
+from nccl_supervisor.ncclext.backends import c10d, cuda
 from nccl_supervisor.ncclext.shared.messages import Recipe, RecipeStep
 from nccl_supervisor.ncclext.standby import imports, variables
 
@@ -59,8 +59,13 @@ class RecipeRecorder:
                 steps[-1]["modules"].append(name)
         if not steps:
             return None
-        sources = self._sources(steps)
-        return {"steps": steps, "environment": self._settings(), "sources": sources, "started_at": self.started_at}
+        return {
+            "steps": steps,
+            "environment": self._settings(),
+            "sources": self._sources(steps),
+            "started_at": self.started_at,
+            "gpus": [device for device, is_used in enumerate(cuda.primary_contexts() or ()) if is_used],
+        }
 
     def _settings(self) -> dict[str, str | None]:
         now = os.environ.copy()

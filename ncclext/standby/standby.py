@@ -24,6 +24,7 @@ from typing import Any
 from nccl_supervisor.ncclext.backends import cuda
 from nccl_supervisor.ncclext.shared import memfd
 from nccl_supervisor.ncclext.shared.messages import PER_ATTEMPT_VARIABLES, STANDBY_READY, Recipe, RecipeStep
+from nccl_supervisor.ncclext.standby import gpu
 from nccl_supervisor.ncclext.standby.handover import Handover
 from nccl_supervisor.ncclext.standby.recipe import RecipeRecorder
 
@@ -63,6 +64,7 @@ class _Standby:
         self._recorder = recorder
         self._handover = Handover(recorder)
         self._recipe: Recipe = {"steps": [], "environment": {}, "sources": [], "started_at": 0.0}
+        self._has_gpus = False
         # What the imports print belongs in the log of the attempt that uses them. A terminal stays one for them.
         self._held = {fd: memfd.create() for fd in (1, 2) if not os.isatty(fd)}
         for fd, held in self._held.items():
@@ -77,11 +79,13 @@ class _Standby:
                 self._recipe = _read_json(files[0])
                 for step in self._recipe["steps"]:
                     self._prepare(step)
+                self._check_cuda()
+                self._prepare_gpus()
             elif word == b"check":
                 self._check_sources()
+                self._check_cuda()
             else:
                 raise ColdError("the agent has gone")
-            self._check_cuda()
             self._agent.send(STANDBY_READY.encode())
         variables = _read_json(files[0])
         os.environ.update(variables)
@@ -104,9 +108,19 @@ class _Standby:
         if generator and generator != _generator_state():
             raise ColdError("the imports use torch's random numbers")
 
+    def _prepare_gpus(self) -> None:
+        recipe = self._recipe
+        if recipe.get("use_gpus") and recipe.get("gpus") and not self._has_gpus:
+            self._has_gpus = self._handover.native_libraries_are_set_up = True
+            with _state_of({**recipe["steps"][-1], "environment": recipe["environment"]}, self._recorder.base):
+                try:
+                    gpu.warm_up(recipe["gpus"])
+                except gpu.NoRoomError as error:
+                    raise ColdError(str(error)) from None
+
     def _check_cuda(self) -> None:
         if (contexts := cuda.primary_contexts()) is not None:
-            if any(contexts):
+            if any(contexts) and not self._has_gpus:
                 raise ColdError("the imports use the GPU")
             self._handover.read.update(_READ_BY_THE_DRIVER)
 

@@ -142,6 +142,27 @@ expect(
     "_C._cuda_isCurrentStreamCapturing", lambda job: callable(job.torch._C._cuda_isCurrentStreamCapturing), cuda_build
 )
 
+# Kept state
+for name in ("_foreach_copy_", "_foreach_norm"):
+    expect(name, lambda job, name=name: callable(getattr(job.torch, name)))
+expect("Tensor._version counts edits in place", lambda job: job.torch.zeros(1).add_(1)._version == 1)
+expect("DataLoader._iterator", lambda job: job.torch.utils.data.DataLoader([1])._iterator is None)
+expect("the key _extra_state", lambda job: job.torch.nn.modules.module._EXTRA_STATE_KEY_SUFFIX == "_extra_state")
+expect("Module.state_dict()._metadata", lambda job: "" in job.torch.nn.ReLU().state_dict()._metadata)
+expect(
+    "Optimizer._optimizer_step_pre_hooks",
+    lambda job: "_optimizer_step_pre_hooks" in job.torch.optim.Optimizer.register_step_pre_hook.__code__.co_names,
+)
+expect(
+    "DTensor._local_tensor, DTensor._spec",
+    lambda job: (
+        '["_local_tensor", "_spec"]' in (Path(job.torch.__file__).parent / "distributed/tensor/_api.py").read_text()
+    ),
+)
+expect("omp_pause_resource_all", lambda job: hasattr(ctypes.CDLL(job.torch._C.__file__), "omp_pause_resource_all"))
+expect("ncclCommInitAll", lambda job: hasattr(ctypes.CDLL(job.torch._C.__file__), "ncclCommInitAll"), nccl)
+expect("_C._cuda_clearCublasWorkspaces", lambda job: callable(job.torch._C._cuda_clearCublasWorkspaces), cuda_build)
+
 # The Flight Recorders
 expect(
     "_FR_SELF_RECORDING_BACKENDS",

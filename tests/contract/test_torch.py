@@ -14,9 +14,15 @@ from support.sandbox import BACKENDS, REPOSITORY
 SCRIPT = Path(__file__).with_name("contract.py")
 USERS = [
     REPOSITORY / "agent/helpers/store.py",
+    REPOSITORY / "ncclext/standby/gpu.py",
+    *(REPOSITORY / "ncclext/keep").glob("*.py"),
     *(file for file in (REPOSITORY / "ncclext/backends").glob("*.py") if file.name != "entries.py"),
 ]
-READERS = [*USERS, REPOSITORY / "ncclext/backends/entries.py", REPOSITORY / "ncclext/observe/groups.py"]
+READERS = [
+    *(file for file in USERS if file.parent.name != "keep"),
+    REPOSITORY / "ncclext/backends/entries.py",
+    REPOSITORY / "ncclext/observe/groups.py",
+]
 OUR_OWN_KEYS = {"site", "issued_by"}
 
 

@@ -16,6 +16,7 @@ CASES = [
     ("-m --no-python script", "exclude each other"),
     ("", "Missing argument 'SCRIPT'"),
     ("--hang-timeout=soon script.py", "'soon' is not a duration. Give seconds"),
+    ("--keep-memory=64 script.py", "'64' is not a size. Give a number with a unit"),
     ("--hang-timeout=-3 script.py", "'-3' is not a duration"),
     ("--busy-timeout=nan script.py", "'nan' is not a duration"),
     ("--stall-timeout=0 script.py", "longer than 0"),

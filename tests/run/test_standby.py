@@ -102,6 +102,31 @@ def test_a_warm_start_equals_a_cold_one(sandbox, backend):
     assert sum(phases.values()) == pytest.approx(job.acted_on[0]["lost_s"], abs=0.001)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("change", [{}, {"NCCL_NTHREADS": "128"}], ids=["same", "other_nccl_setting"])
+def test_a_standby_with_its_gpu_set_up(sandbox, change):
+    prepare(sandbox)
+    job = start(sandbox, "--nproc-per-node=2", "--standby=gpu", backend="nccl")
+    waiting = standbys(sandbox, job, 2)
+    maps = [Path(f"/proc/{pid}/maps") for pid in waiting]
+    job.wait_for(lambda: all("/dev/nvidia" in each.read_text() for each in maps), "the standbys' contexts")
+    set_settings(sandbox, **SETTINGS, HEAVY_SETTING="first", **change)
+    kill(sandbox, 1)
+
+    assert [start["warm"] for start in seen(job, 4)[2:]] == [not change] * 2, job.log
+    assert len(finish(sandbox, job).acted_on) == 1
+
+
+def test_without_a_gpu_such_a_standby_is_a_plain_one(sandbox):
+    prepare(sandbox)
+    job = start(sandbox, "--standby=gpu")
+    standbys(sandbox, job, 1)
+    kill(sandbox)
+
+    assert [start["warm"] for start in seen(job, 2)] == [False, True]
+    finish(sandbox, job)
+
+
 def test_an_edited_script_starts_cold(sandbox):
     prepare(sandbox)
     job = start(sandbox, "--preload=heavy,transformerz")
@@ -251,9 +276,10 @@ def test_a_warm_start_finds_the_memory_of_the_last_attempt_free(sandbox):
 def test_little_free_memory(sandbox):
     """The launcher is told that the machine has as many GiB free, of 100, as the file `free` says."""
     launcher = (
-        "import pathlib, types, runpy, psutil\n"
+        "import pathlib, runpy\n"
+        "from nccl_supervisor.ncclext.shared import memory\n"
         "free = lambda: int(pathlib.Path('free').read_text() or 50) << 30\n"
-        "psutil.virtual_memory = lambda: types.SimpleNamespace(available=free(), total=100 << 30)\n"
+        "memory.limits = lambda: [memory.Limit(free(), 100 << 30)]\n"
         "runpy.run_module('nccl_supervisor', run_name='__main__')\n"
     )
     prepare(sandbox)

@@ -14,7 +14,7 @@ from support.sidecars import WAITS, is_running, worker
 pytestmark = pytest.mark.long
 
 
-@pytest.fixture(params=["d8e71ee", "9b1efff"])
+@pytest.fixture(params=["d8e71ee", "9b1efff", "5a9d84b"])
 def released(request, tmp_path_factory):
     """The environment in which our commands are that release's."""
     archive = subprocess.run(["sh", "-c", f"git archive {request.param}"], cwd=REPOSITORY, capture_output=True)
@@ -44,7 +44,7 @@ def test_a_job_goes_on_through_an_upgrade_of_its_daemon_and_back(sandbox, releas
     finish_with_the_right_weights(sandbox, nodes)
     for node in nodes:
         assert (verdicts(node), node.report["restarts"]) == ([("hang", [1]), ("crash", [0]), ("crash", [1])], 3)
-    assert ["ending_cause" in node.report for node in nodes] == [False, True]  # Each ran the code that it was meant to.
+    assert ["keeping" in node.report for node in nodes] == [False, True]  # Each ran the code that it was meant to.
 
 
 def test_a_sidecar_takes_over_from_the_state_file_of_a_release(sandbox, released):
@@ -60,4 +60,4 @@ def test_a_sidecar_takes_over_from_the_state_file_of_a_release(sandbox, released
     (sandbox.folder / "go").touch()
     trainer.finish(3)
     assert (verdicts(new.finish()), new.report["id"]) == ([("crash", [0])], old.report["id"])
-    assert "ending_cause" not in old.report
+    assert "keeping" not in old.report

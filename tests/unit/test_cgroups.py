@@ -5,7 +5,8 @@ import types
 
 import pytest
 
-from nccl_supervisor.agent.probes import cgroups, memory, oom
+from nccl_supervisor.agent.probes import oom
+from nccl_supervisor.ncclext.shared import cgroups, memory
 
 V1 = "4:memory", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "memory.oom_control"
 V2 = "0:", "", "memory.max", "memory.current", "inactive_file", "memory.events"

@@ -13,6 +13,7 @@ from nccl_supervisor.ncclext.shared import messages
 from nccl_supervisor.proto.text import plain, ranges_text
 from nccl_supervisor.proto.v1 import observation_pb2
 from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.supervisor.cli.flags.values import Size
 from nccl_supervisor.supervisor.core.diagnosis import straggler
 from nccl_supervisor.supervisor.server.storage import history
 
@@ -114,3 +115,8 @@ def test_the_history_keeps_the_jobs_that_changed_last(tmp_path, monkeypatch):
 
     assert [past.latest(f"job-{number}") is not None for number in range(4)] == [True, False, True, True]
     assert (past.latest().id, past.latest("id-2").job) == ("id-3", "job-2")
+
+
+@pytest.mark.parametrize("text", ["1.5G", "1.5 GiB", " 1536m ", "1.5gb", "1536Mi", "1610612736B"])
+def test_a_size_is_the_same_however_it_is_spelled(text):
+    assert Size().convert(text, None, None) == 3 << 29

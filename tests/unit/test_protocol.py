@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from nccl_supervisor.agent.external.arrivals import Arrivals
+from nccl_supervisor.agent.keeping.memory import KeptMemory
 from nccl_supervisor.agent.launched.environment import BOOT_FOLDER
 from nccl_supervisor.agent.probes.oom import OomDetector
 from nccl_supervisor.agent.runtime.clock import Clock
@@ -105,7 +106,9 @@ class Agent:
         return list(map(json.loads, answers.splitlines()))
 
     def _make_rank(self, number, spawn):
-        self.ranks.append(Rank(number, spawn, self._clock, OomDetector(), lambda _: None, self.say_once))
+        self.ranks.append(
+            Rank(number, spawn, self._clock, OomDetector(), lambda _: None, self.say_once, KeptMemory(None))
+        )
         return self.ranks[-1]
 
 

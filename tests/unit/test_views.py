@@ -247,3 +247,15 @@ def test_json_does_not_spell_out_the_members_of_a_huge_group():
     found = Inspection(ranks=[seen_at(0, WAITS_AT, groups=[group], collectives=all_reduces(5))])
     [last] = collectives.document(found, 1)["ranks"][0]["collectives"]
     assert (last["members"], last["member_ranges"]) == (None, [{"start": 0, "stop": 16_384, "step": 1}])
+
+
+def test_kept_state_in_the_status():
+    figures = {"step": 4212, "steps_per_s": 3.94, "kept_step": 4210, "cost_share": 0.007, "bytes": 7_800_000_000}
+    healthy, troubled = training(keeping=figures), training(keeping={"step": 9, "trouble": "on rank 1, \x1b[2J"})
+
+    assert "step 4,212, 3.94 a second; step 4,210 is kept, at a cost of 0.7% of the time and 7.3 GiB" in status_text(
+        healthy
+    )
+    assert "\nreached step 4,212\n" in status_text(healthy, running=False)
+    assert "step 9; no step is kept\nnot keeping new steps: on rank 1, \\x1b[2J" in status_text(troubled)
+    assert "step" not in status_text(training())

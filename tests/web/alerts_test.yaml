@@ -70,7 +70,14 @@ tests:
       - {series: 'nccl_supervisor_restarts_allowed{job_name="fine"}', values: 0x30}
       - {series: 'nccl_supervisor_ranks_with_unwatched_groups{job_name="shaky"}', values: 8x30}
       - {series: 'nccl_supervisor_ranks_with_unwatched_groups{job_name="fine"}', values: 8x10 0x20}
+      - {series: 'nccl_supervisor_keeping_trouble{job_name="shaky"}', values: 0x10 1x20}
+      - {series: 'nccl_supervisor_keeping_trouble{job_name="fine"}', values: 1x10 0x20}
     alert_rule_test:
+      - alertname: TrainingJobNotKeeping
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job_name: shaky, severity: warning}
+            exp_annotations: {summary: "Job shaky keeps no new steps in memory. `supervisor status` says why."}
       - alertname: TrainingJobPartlyUnwatched
         eval_time: 30m
         exp_alerts:

@@ -71,7 +71,7 @@ def test_metrics_follow_a_job_and_cost_its_workers_nothing(daemon, start_job):
     assert ended["training_seconds"] > 0
 
     text = site.request("/metrics").text
-    assert set(re.findall(r"nccl_supervisor_\w+", ALERTS.read_text())) <= set(re.findall(r"(?m)^\w+", text))
+    assert set(re.findall(r"nccl_supervisor_\w+", ALERTS.read_text())) <= set(re.findall(r"# TYPE (\w+)", text))
     promtool("check", "metrics", text=text)
 
 

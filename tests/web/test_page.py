@@ -81,6 +81,21 @@ def test_a_group_that_we_cannot_read_shows_while_it_lasts(daemon, start_job, pag
     assert page.locator("#unwatched").is_hidden()
 
 
+def test_kept_state_shows(daemon, start_job, page):
+    job = start_job(daemon, "llama")
+    keeping = {"stage": "READY", "step": 4212, "step_s": 0.25, "held": [{"id": 1, "step": 4210}], "bytes": 1 << 30}
+    job.facts = {rank: {"keeping": keeping} for rank in range(job.size)}
+    job.facts[1] = {"keeping": keeping | {"trouble": "<b>weights is not finite"}}
+    page.goto(daemon.site.url)
+    page.fill("#token", TOKEN)
+    page.press("#token", "Enter")
+
+    see(page, "#banner .figures", re.compile("Step4,212Steps a second4Kept step4,210Keeping costs4 GiB"))
+    see(page, "#keeping-trouble", "not keeping new steps: on rank 1, <b>weights is not finite")
+    daemon.site.wait_for_metric("llama", "kept_step", 4210)
+    daemon.site.wait_for_metric("llama", "keeping_trouble", 1)
+
+
 def test_a_night_on_call(daemon, start_job, page):
     job, urls = start_job(daemon, "<i>llama"), []
     page.on("request", lambda request: urls.append(request.url))

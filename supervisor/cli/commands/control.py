@@ -16,14 +16,15 @@ from nccl_supervisor.supervisor.cli.flags.values import Duration
 
 @click.command(params=[*trust.CLIENT_FLAGS])
 @click.argument("job", default="", shell_complete=completion.running_jobs)
-def restart(job: str, **flags: Any) -> None:
+@click.option("--from-disk", is_flag=True, help="Drop the kept state, so that the script loads its own checkpoint.")
+def restart(job: str, from_disk: bool, **flags: Any) -> None:
     """Restart a job's workers. A save under way is finished first, and no restart of its budget is used.
 
     \b
     Example:
       supervisor restart llama-ft
     """
-    report = Client(flags).control(job, ControlRequest(command=ControlRequest.RESTART))
+    report = Client(flags).control(job, ControlRequest(command=ControlRequest.RESTART, from_disk=from_disk))
     click.echo(f"Restarting job {plain(report.job)}.")
 
 

@@ -26,8 +26,9 @@ OUR_FLAGS = [
     ),
     our_flag(
         "standby",
-        "Keep a paused worker ready for each rank, while a restart is left and memory is ample.",
-        type=click.Choice(["auto", "off"]),
+        "Keep a paused worker ready for each rank, while a restart is left and memory is ample. "
+        "With gpu it also sets up CUDA and NCCL, which takes GPU memory.",
+        type=click.Choice(["auto", "gpu", "off"]),
         default="auto",
         show_default=True,
     ),

@@ -17,7 +17,7 @@ from nccl_supervisor.proto.transport import MAX_NAME, Endpoint, new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobSpec
 from nccl_supervisor.supervisor.cli.client import local_jobs
 from nccl_supervisor.supervisor.cli.flags import log_level, monitoring, trust
-from nccl_supervisor.supervisor.cli.flags.values import Duration, our_flag
+from nccl_supervisor.supervisor.cli.flags.values import Duration, Size, our_flag
 from nccl_supervisor.supervisor.cli.launch import addresses
 from nccl_supervisor.supervisor.cli.launch.addresses import HostPort
 from nccl_supervisor.supervisor.cli.launch.report_file import ReportFile
@@ -41,6 +41,11 @@ FLAGS = [
         type=Duration(),
         default=DEFAULT_NODE_TIMEOUT_S,
     ),
+    our_flag(
+        "keep-memory",
+        "The most host memory that keep() may use on this node.  [default: half of what is free]",
+        type=Size(),
+    ),
     our_flag("report", "Keep the job's state and incidents in this file, as JSON.", metavar="FILE"),
     *trust.CLIENT_FLAGS,
     *trust.SERVER_FLAGS,
@@ -56,6 +61,7 @@ class Setup:
     hello: Hello
     report: ReportFile | None
     monitoring: monitoring.Monitoring
+    keep_memory: int | None
     remote: Endpoint | None = None  # The supervisor, if it is another process.
     pointer: local_jobs.Pointer | None = None  # To that one, for `supervisor status` on this machine.
     port: Port | None = None  # For the other nodes, if it is this process.
@@ -101,7 +107,7 @@ def setup(flags: Mapping[str, Any], spec: JobSpec, supervisor: HostPort | None) 
 
     report = ReportFile.checked(flags["report"]) if flags["report"] else None
     hello = Hello(job=spec, agent_id=new_id(), node=socket.gethostname(), wants_report=report is not None)
-    made = Setup(hello, report, monitoring.Monitoring.checked(flags))
+    made = Setup(hello, report, monitoring.Monitoring.checked(flags), flags["keep_memory"])
     if supervisor:
         endpoint = trust.endpoint(str(supervisor), flags, create_token=True)
         certificate = trust.key_and_chain(flags)

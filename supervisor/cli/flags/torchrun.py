@@ -142,7 +142,8 @@ def launch(
         store_port=meeting.store_port,
         store_is_public=meeting.store_is_public,
         # A program that only wraps Python would run its own lines too early.
-        standbys=flags["standby"] == "auto" and bool(interpreter) and not _is_script(interpreter[0]),
+        standbys=flags["standby"] != "off" and bool(interpreter) and not _is_script(interpreter[0]),
+        standbys_use_gpus=flags["standby"] == "gpu",
         preload=preload,
         logs=LogSettings(
             folder=Path(flags["log_dir"]) if flags["log_dir"] else None,

@@ -14,6 +14,8 @@ from nccl_supervisor.supervisor.cli.launch.addresses import HostPort
 _DURATION = re.compile(r"(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+) ?([smh]?)")
 _UNIT_S = {"": 1, "s": 1, "m": 60, "h": 3600}
 _MAX_DURATION_S = 1e9
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+) ?(?:([kmgt])i?b?|(b))?")
+_MAX_SIZE = 1 << 60
 
 
 def our_flag(name: str, text: str, **settings: Any) -> click.Option:
@@ -41,6 +43,18 @@ class Duration(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         if duration_s == 0 and not self._allow_zero:
             self.fail("it must be longer than 0. To turn it off, give a long one, such as 1000h.", param, ctx)
         return duration_s
+
+
+class Size(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """A flag's value in bytes. As for Docker and Slurm, 1G is 1024M however it is spelled."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        found = _SIZE.fullmatch(str(value).strip().lower())
+        if not found or not (found[2] or found[3] or float(found[1]) == 0):
+            self.fail(f"{value!r} is not a size. Give a number with a unit, such as 512M or 64G, or 0.", param, ctx)
+        return int(min(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "), _MAX_SIZE))
 
 
 class Count(click.IntRange):

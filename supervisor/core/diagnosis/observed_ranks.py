@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from nccl_supervisor.proto.v1.keeping_pb2 import RankKeeping
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Heartbeat, Look, RankObservation
 from nccl_supervisor.proto.v1.supervisor_pb2 import Observations
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, RasView, Snapshot, asked_status
@@ -29,6 +30,8 @@ class ObservedRanks:
         self.slowed_by_standbys: set[int] = set()  # By place.
         self.lost_at: dict[int, float] = {}  # By place.
         self.changed = False  # In a way that the report shows. The reader resets it.
+        self.keeping: dict[int, RankKeeping] = {}  # Of the ranks that have any.
+        self.keeping_changed = False  # The reader resets it.
         self.held_until = -math.inf
         self._serials: dict[int, int] = {}
         self._look_serials: dict[int, int] = {}
@@ -120,6 +123,11 @@ class ObservedRanks:
         before, self.seen[rank] = self.seen[rank], seen
         heartbeat = seen.heartbeat
         self.changed = self.changed or _shown(seen) != _shown(before)
+        if seen.HasField("keeping"):
+            self.keeping[rank] = seen.keeping
+        else:
+            self.keeping.pop(rank, None)
+        self.keeping_changed |= bool(self.keeping)
         if _is_paused(seen, look):
             self._untimed_at[rank] = now
         _set_member(self.waiting, rank, heartbeat.seems_waiting and not seen.silent)

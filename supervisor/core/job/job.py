@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.job_state_pb2 import KeptPast
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.events import Action, Event, Heard, LookWanted, Lost, Ordered, RefusedError
@@ -19,6 +20,7 @@ from nccl_supervisor.supervisor.core.job.publisher import Publisher
 from nccl_supervisor.supervisor.core.job.roster import Node
 from nccl_supervisor.supervisor.core.job.supervision import Supervision
 from nccl_supervisor.supervisor.core.job.takeover import Takeover
+from nccl_supervisor.supervisor.core.keeping import report as kept_report
 from nccl_supervisor.supervisor.core.wording import job_log
 from nccl_supervisor.supervisor.core.wording.verdicts import countdown_text
 
@@ -135,6 +137,8 @@ class Job:
         if ranks:
             reporting.add_ranks(report, ranks, diagnosis, life.killed)
             reporting.add_unwatched_groups(report, ranks)
+        if life.keeping and (keeping := kept_report.describe(life.keeping, life.state.kept_past, now)):
+            report.keeping.CopyFrom(keeping)
         return report
 
     def _reported_state(self) -> Report.State.ValueType:
@@ -220,7 +224,7 @@ class Job:
         # A job that has not started takes the id of an older one whose nodes join it. Then all must hear of it.
         welcomed = [node] if self._announced_id == life.spec.id else life.roster.connected
         self._announced_id = life.spec.id
-        welcome = pb.Welcome(job_id=life.spec.id, host_node=life.roster.host_node)
+        welcome = pb.Welcome(job_id=life.spec.id, host_node=life.roster.host_node, orders_keeping=True)
         life.out.send(welcomed, pb.SupervisorMessage(welcome=welcome))
         if self.phase == phases.ENDED:
             life.out.dismiss(node, life.state.plan.exit_status)
@@ -267,5 +271,7 @@ class Job:
             self._life.hold(request.hold_s, now)
         elif request.command == pb.ControlRequest.RESTART:
             self._policy.restart(now)
+            if request.from_disk:
+                self._life.ban_kept_state(KeptPast.OPERATOR)
         elif request.command == pb.ControlRequest.STOP:
             self._policy.stop(now)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from nccl_supervisor.proto.text import plain
+from nccl_supervisor.proto.v1.keeping_pb2 import Resumption
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Notice, Plan, Ready
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
@@ -40,6 +41,10 @@ class Journal:
 
     def has_noted(self, verdict: Verdict, attempt: int) -> bool:
         return (attempt, verdict.kind, tuple(verdict.ranks)) in map(_fault, self.incidents)
+
+    def fault_of(self, attempt: int) -> Incident | None:
+        """The incident that ended this attempt."""
+        return next((each for each in reversed(self.incidents) if _fault(each) == attempt), None)
 
     def open(
         self,
@@ -101,6 +106,14 @@ class Journal:
             incident.result, incident.recovery_s = Incident.RECOVERED, now + self.timeline.unix_offset - incident.at
             incident.outcome = endings.recovered(incident)
         return incident
+
+    def note_resumption(self, resumption: Resumption, attempt: int) -> None:
+        """It may come before or after the attempt's first collective."""
+        if (incident := self.fault_of(attempt - 1)) and not incident.HasField("resumption"):
+            incident.resumption.CopyFrom(resumption)
+            incident.lost_s += resumption.repeated_s
+            incident.outcome = endings.resumed(incident)
+            self.changes += 1
 
     def note_reached_again(self) -> Incident | None:
         """The members were out of reach, and went on with the attempt meanwhile."""
@@ -192,6 +205,6 @@ def _merge(own: Incident, other: Incident) -> None:
         own.evidence.MergeFromString(evidence)
 
 
-def _progress(incident: Incident) -> tuple[bool, int, int]:
+def _progress(incident: Incident) -> tuple[bool, int, int, bool]:
     result = _RESULTS_IN_ORDER.index(incident.result) if incident.result in _RESULTS_IN_ORDER else -1
-    return incident.HasField("recovery_s"), result, len(incident.phases.ListFields())
+    return incident.HasField("recovery_s"), result, len(incident.phases.ListFields()), incident.HasField("resumption")

@@ -10,7 +10,7 @@ import math
 
 from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
-from nccl_supervisor.proto.v1.job_state_pb2 import JobState
+from nccl_supervisor.proto.v1.job_state_pb2 import JobState, KeptPast
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
@@ -20,6 +20,8 @@ from nccl_supervisor.supervisor.core.job.journal import Journal
 from nccl_supervisor.supervisor.core.job.outgoing import Outgoing
 from nccl_supervisor.supervisor.core.job.phases import Trigger
 from nccl_supervisor.supervisor.core.job.roster import Node, Roster
+from nccl_supervisor.supervisor.core.keeping import past
+from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
 from nccl_supervisor.supervisor.core.layout import Layout
 from nccl_supervisor.supervisor.core.wording import job_log
 
@@ -34,6 +36,7 @@ class Lifecycle:
         self.journal = Journal(spec, now, unix_time)
         self.out = Outgoing(self.roster)
         self.watch: Watch | None = None  # Of the current attempt, or between attempts of the last.
+        self.keeping: Coordinator | None = None  # Likewise.
         self.killed: set[int] = set()  # The ranks that still ran when the attempt was told to end.
         self.held_until = -math.inf
         self.phase_since = self.stopping_since = self.backoff_until = now
@@ -87,9 +90,11 @@ class Lifecycle:
         timeline.begin_attempt(self.state.attempt, now)
         observed = ObservedRanks([node.name for node in self.roster.members], Layout(self.state.start))
         observed.held_until = self.held_until
-        # Look ids go on from the clock, so that no answer to an earlier supervisor passes for one to us.
-        first_look_id = int((now + timeline.unix_offset) * 1000) + 1
-        self.watch = Watch(observed, budget.limits(self.state, self.spec), first_look_id)
+        # Ids go on from the clock, so that no answer to an earlier supervisor passes for one to us.
+        first_id = int((now + timeline.unix_offset) * 1000) + 1
+        self.watch = Watch(observed, budget.limits(self.state, self.spec), first_id)
+        last_order_id = self.keeping.last_id if self.keeping else 0
+        self.keeping = Coordinator(observed, max(first_id, last_order_id, self.state.kept_past.banned_up_to), now)
         return self.watch
 
     def note_workers_started(self, now: float) -> None:
@@ -108,6 +113,8 @@ class Lifecycle:
         # A node that missed its Start takes it even now, so that the order which follows has an attempt to end.
         self.out.send([node], pb.SupervisorMessage(start=node.start))
         self._send_order([node])
+        if self.live_watch and self.keeping and self.keeping.order:
+            self.out.send([node], pb.SupervisorMessage(keep=self.keeping.order))
 
     # While the attempt runs
 
@@ -133,6 +140,11 @@ class Lifecycle:
         plan.blamed.extend(verdict.ranks[: reporting.MAX_EVIDENCE_RANKS])
         self.record(verdict, result, now)
         return plan
+
+    def ban_kept_state(self, why: KeptPast.Ban.ValueType) -> None:
+        """Once the attempt has been told to end, so that no later order can ask for a snapshot."""
+        if self.keeping:
+            self.state.kept_past.banned_up_to, self.state.kept_past.ban = self.keeping.last_id, why
 
     # Ending the attempt
 
@@ -192,6 +204,10 @@ class Lifecycle:
         """Every attempt ends here."""
         members = self.roster.awaited
         self.journal.note_teardown([node.ready for node in members if node.ready], self.phase_since, now)
+        if self.keeping and self.keeping.is_in_use:
+            fault = self.journal.fault_of(self.state.attempt)
+            if ban := past.close_attempt(self.state.kept_past, self.keeping, self.state.plan, fault):
+                self.ban_kept_state(ban)
         for node in members:
             if node.lost_at is not None:
                 self.roster.remove(node)

@@ -9,6 +9,7 @@ from nccl_supervisor.supervisor.core.diagnosis.reasons import AllNodesLost, Node
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job import phases, plans
+from nccl_supervisor.supervisor.core.job.keep_orders import KeepOrders
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.job.policy import Policy
 from nccl_supervisor.supervisor.core.job.publisher import Publisher
@@ -27,11 +28,13 @@ class Supervision:
         self._life = life
         self._policy = policy
         self._publisher = publisher
+        self._keep_orders = KeepOrders(life, publisher)
         self._next_sweep_at = 0.0
         self._told_of_blocking_wait = False
 
     def wake_times(self, watch: Watch) -> list[float]:
-        return [watch.wake_at(), *([self._next_sweep_at] if watch.observed.changed else [])]
+        sweep = [self._next_sweep_at] if watch.observed.changed else []
+        return [watch.wake_at(), self._keep_orders.wake_at(watch), *sweep]
 
     def step(self, watch: Watch, now: float) -> None:
         life, ranks = self._life, watch.observed
@@ -43,6 +46,7 @@ class Supervision:
         life.state.had_pause |= ranks.had_pause
         if ranks.changed and (now >= self._next_sweep_at or not ranks.running):
             self._sweep(ranks, now)
+        self._keep_orders.step(watch, now)
         if step.round:
             looked_at = (life.roster.members[place] for place in step.round.places)
             life.out.send(looked_at, pb.SupervisorMessage(look=step.round.request))

@@ -37,8 +37,9 @@ class Timeline:
     def inherit(self, report: Report) -> None:
         """Adds what an earlier supervisor recorded, and changes nothing that we know."""
         self.started_at = min(self.started_at, report.started_at)
+        in_all_spans_s = report.training_s and report.training_s + _repeated_s(report.incidents)
         self._dropped_training_s = max(
-            self._dropped_training_s, report.training_s - _training_s(report.attempts, report.updated_at)
+            self._dropped_training_s, in_all_spans_s - _training_s(report.attempts, report.updated_at)
         )
         known = {span.attempt: AttemptSpan.FromString(span.SerializeToString()) for span in report.attempts}
         for span in self._spans:
@@ -102,18 +103,23 @@ class Timeline:
 
     def add_to(self, report: Report, incidents: list[Incident], now: float) -> None:
         if self.incident:
-            self.incident.lost_s = now - self._began_at
+            self.incident.lost_s = now - self._began_at + self.incident.resumption.repeated_s
         unseen_s = 0.0 if self.all_lost_at is None else now - self.all_lost_at
         report.started_at = self.started_at
         report.updated_at = (now if self._ended_at is None else self._ended_at) + self.unix_offset
         report.attempts.extend(self._spans)
         report.incidents.extend(incidents)
-        report.training_s = self._dropped_training_s + _training_s(self._spans, report.updated_at - unseen_s)
+        in_all_spans_s = self._dropped_training_s + _training_s(self._spans, report.updated_at - unseen_s)
+        report.training_s = max(in_all_spans_s - _repeated_s(incidents), 0.0)
         report.lost_s = sum(incident.lost_s for incident in incidents) + (0.0 if self.incident else unseen_s)
 
     def _close_incident(self, at: float) -> None:
         if self.incident:
-            self.incident.lost_s, self.incident = at - self._began_at, None
+            self.incident.lost_s, self.incident = at - self._began_at + self.incident.resumption.repeated_s, None
+
+
+def _repeated_s(incidents: Iterable[Incident]) -> float:
+    return sum(incident.resumption.repeated_s for incident in incidents)
 
 
 def _training_s(spans: Iterable[AttemptSpan], until: float) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nccl_supervisor.proto.text import count_text, plain, seconds_text, signal_text
+from nccl_supervisor.proto.text import count_text, plain, resumption_text, seconds_text, signal_text
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Plan
 
@@ -69,11 +69,21 @@ def restarted(spec: JobSpec, restarts: int, *, aborted: int, killed: int) -> str
 
 
 def recovered(incident: Incident) -> str:
-    return f"{incident.outcome}; training again after {seconds_text(incident.recovery_s)}"
+    resumption = _resumption(incident)
+    before = incident.outcome.removesuffix(resumption)
+    return f"{before}; training again after {seconds_text(incident.recovery_s)}{resumption}"
+
+
+def resumed(incident: Incident) -> str:
+    return incident.outcome + _resumption(incident)
 
 
 def not_restarted(plan: Plan) -> str:
     return f"not restarted: the job {plan.text}"
+
+
+def _resumption(incident: Incident) -> str:
+    return f"; {resumption_text(incident.resumption)}" if incident.HasField("resumption") else ""
 
 
 def _no_restart_left(spec: JobSpec) -> str:

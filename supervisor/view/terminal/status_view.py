@@ -7,6 +7,7 @@ import textwrap
 
 from nccl_supervisor.proto.text import count_text, duration_text, kind_text, plain
 from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.supervisor.view import keeping
 from nccl_supervisor.supervisor.view.summary import Condition, Summary, Tone, summarize
 from nccl_supervisor.supervisor.view.terminal import display, ranks_view
 from nccl_supervisor.supervisor.view.terminal.display import Line
@@ -70,6 +71,10 @@ def _notes(report: Report, summary: Summary) -> list[tuple[int, Line]]:
     if summary.live and report.state == Report.RUNNING and report.waits:
         notes.append((8, Line(f"  more: supervisor stacks {shlex.quote(report.job)}", "dim")))
     notes += [(2, Line(each.text, "yellow")) for each in report.unwatched_groups]
+    if report.HasField("keeping"):
+        notes.append((3, Line(keeping.line(report.keeping, live=summary.live))))
+        if summary.live and (trouble := keeping.trouble_text(report.keeping)):
+            notes.append((2, Line(trouble, "yellow")))
     if summary.held_s:
         notes.append((3, Line(f"on hold for {duration_text(summary.held_s)} more", "yellow")))
     if last := summary.incident:

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from nccl_supervisor.proto.v1.keeping_pb2 import Keeping
 from nccl_supervisor.proto.v1.report_pb2 import Incident, RankStatus, Report
 from nccl_supervisor.supervisor.view.summary import Condition
 from nccl_supervisor.supervisor.view.web.board import Entry
@@ -36,6 +37,19 @@ _GAUGES: dict[str, tuple[str, Callable[[Entry], float]]] = {
         "Ranks that have ended with a status that we could not learn.",
         lambda job: len(job.summary.ranks.status_unknown),
     ),
+}
+
+# Only for a job whose script calls keep().
+_KEEPING_GAUGES: dict[str, tuple[str, Callable[[Keeping], float | None]]] = {
+    "step": ("Steps committed.", lambda keeping: keeping.step),
+    "steps_per_second": ("Recent steps a second, or 0.", lambda keeping: keeping.steps_per_s),
+    "kept_step": (
+        "The newest step that every rank has in memory.",
+        lambda keeping: keeping.kept_step if keeping.HasField("kept_step") else None,
+    ),
+    "keeping_cost_ratio": ("The share of the time for which snapshots hold up training.", lambda each: each.cost_share),
+    "keeping_bytes": ("Host memory that holds kept state, on all nodes.", lambda keeping: keeping.bytes),
+    "keeping_trouble": ("1 while new steps cannot be kept.", lambda keeping: bool(keeping.trouble)),
 }
 
 
@@ -82,4 +96,14 @@ class _Jobs(Collector):
             gauge = GaugeMetricFamily(_PREFIX + metric, text, labels=[_JOB])
             for name, job in self._jobs.items():
                 gauge.add_metric([name], read(job))
+            yield gauge
+        yield from self._keeping()
+
+    def _keeping(self) -> Iterator[Metric]:
+        jobs = {name: job.report for name, job in self._jobs.items() if job.summary.live}
+        for metric, (text, read) in _KEEPING_GAUGES.items():
+            gauge = GaugeMetricFamily(_PREFIX + metric, text, labels=[_JOB])
+            for name, report in jobs.items():
+                if report.HasField("keeping") and (value := read(report.keeping)) is not None:
+                    gauge.add_metric([name], value)
             yield gauge

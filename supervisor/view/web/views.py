@@ -15,6 +15,7 @@ from nccl_supervisor.proto.text import (
     site_text,
 )
 from nccl_supervisor.proto.v1.report_pb2 import AttemptSpan, Incident, RankStatus, Report
+from nccl_supervisor.supervisor.view import keeping
 from nccl_supervisor.supervisor.view.rank_summary import Suspicion, Waiters, current_rate
 from nccl_supervisor.supervisor.view.web.board import Entry
 
@@ -68,6 +69,8 @@ def details(job: Entry) -> View:
     return overview(job) | {
         "held_s": job.summary.held_s,
         "unwatched": [plain(each.text) for each in report.unwatched_groups],
+        "keeping": keeping.figures(report.keeping, live=job.summary.live) if report.HasField("keeping") else [],
+        "keeping_trouble": keeping.trouble_text(report.keeping) if job.summary.live else "",
         "spare_count": len(job.summary.spares),
         "grid": {
             "state_names": _STATES,

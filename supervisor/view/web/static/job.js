@@ -16,6 +16,7 @@ export class JobView {
   #news = el("div.news");
   #banner = el("section", { id: "banner" }, this.#state, el("div", this.#newsHeading, this.#news), this.#figures);
   #unwatched = el("section.card.warn", { id: "unwatched" });
+  #keepingTrouble = el("section.card.warn", { id: "keeping-trouble" });
   #waits = el("section.card", { id: "waits" });
   #attempts = el("section.card", { id: "attempts" });
   #grid;
@@ -26,7 +27,8 @@ export class JobView {
     this.#grid = new Grid(id);
     this.#incidents = new Incidents(id);
     const columns = el("div.columns", this.#grid.element, this.#attempts);
-    this.element = el("div.stack", this.#banner, this.#unwatched, this.#waits, columns, this.#incidents.element);
+    const warnings = [this.#unwatched, this.#keepingTrouble];
+    this.element = el("div.stack", this.#banner, ...warnings, this.#waits, columns, this.#incidents.element);
   }
 
   /** `staleS` is the time since the supervisor last answered, once it has stopped doing so. */
@@ -42,6 +44,8 @@ export class JobView {
     update(this.#figures, figures(job), facts);
     this.#unwatched.hidden = !job.unwatched.length;
     update(this.#unwatched, job.unwatched, unwatched);
+    this.#keepingTrouble.hidden = !job.keeping_trouble;
+    update(this.#keepingTrouble, job.keeping_trouble, (text) => [el("h2", "Kept state"), el("p", text)]);
     this.#waits.hidden = !job.waits.length && !job.other_waiters;
     update(this.#waits, [job.waits, job.other_waiters], waits);
     update(this.#attempts, [job.attempts, job.updated_at, !job.live], timeline);
@@ -83,6 +87,7 @@ function figures(job) {
     ["Lost to faults", duration(job.lost_s)],
     ["Spent training", age > 0 ? `${Math.min((100 * job.training_s) / age, 100).toFixed(1)}%` : "–"],
     [job.live ? "Running for" : job.ended ? "Lasted" : "Had run for", duration(age)],
+    ...job.keeping,
     job.spare_count && ["Spares", count(job.spare_count, "node")],
     job.live && job.held_s && ["Hold ends in", duration(job.held_s)],
   ].filter(Boolean);

@@ -6,9 +6,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import psutil
-
-from nccl_supervisor.agent.probes import cgroups
+from nccl_supervisor.ncclext.shared import cgroups
 
 
 class Limit(NamedTuple):
@@ -19,8 +17,10 @@ class Limit(NamedTuple):
 
 
 def limits() -> Iterator[Limit]:
-    machine = psutil.virtual_memory()
-    yield Limit(machine.available, machine.total)
+    with open("/proc/meminfo") as file:
+        kibibytes = {name: int(count) for name, count, *_ in map(str.split, file)}
+    machine = Limit(kibibytes["MemAvailable:"] << 10, kibibytes["MemTotal:"] << 10)
+    yield machine
     for cgroup in itertools.chain.from_iterable(cgroups.hierarchies()):
         total = cgroup.limit_bytes()
         if total is not None and total < machine.total and (used := cgroup.used_bytes()) is not None:

@@ -1,0 +1,1 @@
+"""Holds the workers' state in memory that outlives them."""

@@ -1,0 +1,257 @@
+"""The thread that does all of keeping that a commit need not wait for: buffers, late copies, checks and messages."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import functools
+import os
+import socket
+import statistics
+import threading
+from collections.abc import Callable
+
+from nccl_supervisor.ncclext.backends import c10d, cuda
+from nccl_supervisor.ncclext.keep import cores
+from nccl_supervisor.ncclext.keep.buffer import Buffer, whole_blocks
+from nccl_supervisor.ncclext.keep.link import Link, can_keep
+from nccl_supervisor.ncclext.keep.snapshot import Cost, PoisonError, Snapshot, VoidError
+from nccl_supervisor.ncclext.keep.state import State, plain_mode
+from nccl_supervisor.ncclext.keep.tree import UnkeepableError
+from nccl_supervisor.ncclext.runtime import threads
+from nccl_supervisor.ncclext.runtime.current import ScriptListener
+from nccl_supervisor.ncclext.shared import memory
+from nccl_supervisor.ncclext.shared.keep_messages import KeepAnswer, Status, Take
+from nccl_supervisor.ncclext.shared.messages import clip
+
+_RECONNECT_S = 0.5
+_JOIN_S = 10.0
+_FAILURES_IN_A_ROW = 3
+_COST_SAMPLES = 7
+_LEAST_COST_SAMPLES = 3  # The first snapshot into each buffer costs more than those that follow.
+_SPARE_SHARE = 0.01
+
+
+class Keeper:
+    """The link, the two buffers, the order in hand, and what the agent has been told."""
+
+    def __init__(self, monitor: ScriptListener, link: Link | None, status: Status) -> None:
+        self._monitor = monitor
+        self._link = link
+        self._status: Status = {**status, "stage": "PREPARING"}
+        self._order: tuple[Take, Buffer] | None = None
+        self._must_measure = link is not None
+        self._last_chance = 0  # The step of the last resumable commit.
+        self._has_jumped = False
+        self._is_busy = False  # From a commit until our thread is done with its snapshot.
+        self._buffers: list[Buffer] = []
+        self._on_gpu = False
+        self._failures = 0
+        self._last_cost: Cost | None = None
+        self._costs_s: collections.deque[float] = collections.deque(maxlen=_COST_SAMPLES)
+        self._tasks: collections.deque[Callable[[], None]] = collections.deque()
+        self._wake_read, self._wake_write = socket.socketpair()
+        self._wake_write.setblocking(False)
+        self._running = threading.Lock()
+        self._closing = False
+        self._pid = os.getpid()
+
+    # On the script's thread
+
+    def start(self, to_free: object) -> None:
+        """To unmap the restored snapshot takes a while, so that is left to our thread."""
+        self._tasks.append(lambda held=to_free: None)  # type: ignore[misc]
+        self._running.acquire()
+        atexit.register(self._close)
+        os.register_at_fork(after_in_child=self._detach)
+        threads.start(self._run)
+
+    def note_first_step(self, step: int) -> None:
+        self._hand_over(functools.partial(self._tell, {"first_step": step}))
+
+    def count(self, step: int, step_s: float) -> None:
+        if link := self._link:
+            link.counter[0], link.counter[1] = step, step_s
+
+    def note_jump(self) -> None:
+        """The script has set its count. To another rank, the next order's step may have meant a moment before that."""
+        self._has_jumped = True
+
+    def take_if_due(self, state: State, step: int) -> None:
+        """An order is for the first resumable commit at its step or after it."""
+        order, earlier_chance, self._last_chance = self._order, self._last_chance, step
+        if self._is_busy:
+            return
+        if order and (self._has_jumped or earlier_chance >= order[0]["step"]):
+            self._order, self._has_jumped = None, False
+            self._hand_over(functools.partial(self._tell, {"answered": order[0]["id"], "late": True}))
+        elif self._must_measure or (order and step >= order[0]["step"]):
+            self._order, self._must_measure = None, False
+            take, buffer = (order[0] | {"step": step}, order[1]) if order else (None, None)
+            try:
+                task = functools.partial(self._complete, take, state.begin_snapshot(buffer))
+            except Exception as error:
+                task = functools.partial(self._fail, take, _described(error))
+            self._is_busy = True
+            self._hand_over(task)
+
+    def _hand_over(self, task: Callable[[], None]) -> None:
+        self._tasks.append(task)
+        with contextlib.suppress(OSError):
+            self._wake_write.send(b".", socket.MSG_NOSIGNAL)
+
+    def _close(self) -> None:
+        """A snapshot under way is finished: the script may be ending with an exception."""
+        if os.getpid() == self._pid:
+            self._closing = True
+            self._hand_over(lambda: None)
+            self._running.acquire(timeout=_JOIN_S)
+
+    def _detach(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link, self._order, self._must_measure = None, None, False
+
+    # On our own thread
+
+    def _run(self) -> None:
+        try:
+            self._tell({})
+            with plain_mode():
+                while self._tasks or not self._closing:
+                    self._serve_once()
+        except Exception as error:
+            self._turn_off(_described(error))
+        finally:
+            self._running.release()
+
+    def _serve_once(self) -> None:
+        if self._tasks:
+            self._tasks.popleft()()
+        elif self._link is None:
+            self._reconnect()
+        else:
+            try:
+                answer, files = self._link.receive(None, self._wake_read)
+            except EOFError:
+                self._link.close()
+                self._link = None
+                self._drop_buffers()
+                return
+            try:
+                self._obey(answer, files)
+            finally:
+                for file in files:
+                    os.close(file)
+
+    def _reconnect(self) -> None:
+        """A sidecar may start late, or again. What the last one held is gone."""
+        with contextlib.suppress(TimeoutError):
+            self._wake_read.settimeout(_RECONNECT_S)
+            self._wake_read.recv(64)
+        if can_keep(self._monitor.channel):
+            with contextlib.suppress(OSError, EOFError):
+                self._link = Link(self._monitor.channel)
+                self._must_measure = self._status["stage"] != "OFF"
+                self._tell({"stage": "PREPARING"} if self._must_measure else {})
+
+    def _obey(self, answer: KeepAnswer, files: list[int]) -> None:
+        if not answer:
+            self._wake_read.recv(64)
+        elif self._status["stage"] == "OFF":
+            return
+        elif "take" in answer and self._buffers:
+            self._order = answer["take"], self._buffers[answer["take"]["buffer"]]
+        elif "take" in answer:
+            self._tell({"answered": answer["take"]["id"], "late": False})
+        elif "room" in answer:
+            self._prepare(files, answer["room"])
+        elif "no_room" in answer:
+            self._turn_off(answer["no_room"])
+        elif "stop" in answer:
+            self._turn_off("")
+
+    def _prepare(self, files: list[int], size: int) -> None:
+        buffers = [Buffer(file, size) for file in files]
+        with cores.spread(size, beside_training=True):
+            for buffer in buffers:
+                buffer.touch(lambda: not self._closing)
+                if self._on_gpu and not self._closing:
+                    cuda.prepare_to_query_events()
+                    buffer.pin()
+        self._buffers = buffers
+        self._tell({"stage": "READY"})
+
+    def _complete(self, take: Take | None, snapshot: Snapshot) -> None:
+        trouble = ""
+        try:
+            snapshot.await_copies()
+            if take is None or snapshot.buffer is None or snapshot.size() > snapshot.buffer.size:
+                self._ask_for_room(snapshot)
+            else:
+                checksum = snapshot.finish(snapshot.buffer)
+                self._seal(take, snapshot.size(), checksum)
+                self._note_cost(snapshot.cost)
+            self._failures = 0
+        except VoidError:
+            pass
+        except PoisonError as error:
+            trouble = str(error)
+        except Exception as error:
+            self._fail(take, _described(error))
+            return
+        self._answer(take, trouble)
+
+    def _seal(self, take: Take, size: int, checksum: int) -> None:
+        # Once a collective is aborted, the copies that were queued behind it complete, and hold garbage.
+        if self._monitor.fenced or c10d.has_backend_error():
+            raise PoisonError("a collective has failed")
+        if self._link:
+            self._link.send({"sealed": {"id": take["id"], "step": take["step"], "size": size, "checksum": checksum}})
+
+    def _ask_for_room(self, snapshot: Snapshot) -> None:
+        self._drop_buffers()
+        self._on_gpu, size = bool(snapshot.layout.gpus), snapshot.size()
+        # Plain values grow, such as a list of losses, and each new size means pinning again.
+        size += whole_blocks(max(int(size * _SPARE_SHARE), size - snapshot.layout.size))
+        self._tell({"stage": "PREPARING"})
+        if self._link:
+            free = max(min(limit.free for limit in memory.limits()), 0)
+            self._link.send({"wants": {"size": size, "free": free}})
+
+    def _note_cost(self, cost: Cost) -> None:
+        """One snapshot late, since the script's stream may not have come to its wait for this one yet."""
+        if self._last_cost:
+            self._costs_s.append(self._last_cost.total_s())
+        self._last_cost = cost
+        if len(self._costs_s) >= _LEAST_COST_SAMPLES:
+            self._status["cost_s"] = statistics.median_low(self._costs_s)
+
+    def _fail(self, take: Take | None, why: str) -> None:
+        self._failures += 1
+        self._must_measure = take is None
+        self._answer(take, why)
+        if self._failures >= _FAILURES_IN_A_ROW:
+            self._turn_off(why)
+
+    def _answer(self, take: Take | None, trouble: str) -> None:
+        self._is_busy = False
+        answered: Status = {"answered": take["id"], "late": False} if take else {}
+        self._tell({**answered, "trouble": clip(trouble, 500)})
+
+    def _turn_off(self, why: str) -> None:
+        self._drop_buffers()
+        self._tell({"stage": "OFF", "trouble": clip(why, 500)})
+
+    def _drop_buffers(self) -> None:
+        self._buffers, self._order, self._must_measure = [], None, False
+
+    def _tell(self, news: Status) -> None:
+        self._status.update(news)
+        if self._link:
+            self._link.send({"status": self._status})
+
+
+def _described(error: Exception) -> str:
+    return str(error) if isinstance(error, UnkeepableError) else f"a snapshot met {error!r}"

@@ -1,0 +1,107 @@
+"""`keep()` and what it returns. Every worker loads this file, so it imports torch only when it is called."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import operator
+import time
+from typing import TYPE_CHECKING, SupportsIndex
+
+from nccl_supervisor.ncclext.runtime import current
+
+if TYPE_CHECKING:
+    from nccl_supervisor.ncclext.keep.keeper import Keeper
+    from nccl_supervisor.ncclext.keep.state import State
+
+_TIMED_COMMITS = 32
+_MAX_STEP = 1 << 53
+
+_has_been_called = False
+
+
+class Kept:
+    """The script's count of whole steps, and its way to say that another one is."""
+
+    def __init__(self, state: State, keeper: Keeper | None, restored_step: int | None) -> None:
+        self._state = state
+        self._keeper = keeper
+        self._restored = restored_step is not None
+        self._step = restored_step or 0
+        self._committed = restored_step
+        self._commit_times: collections.deque[float] = collections.deque(maxlen=_TIMED_COMMITS)
+
+    @property
+    def restored(self) -> bool:
+        """True if the objects now hold an earlier attempt's state. The same on every rank."""
+        return self._restored
+
+    @property
+    def step(self) -> int:
+        """The steps committed so far. A script that loads a checkpoint of its own sets it."""
+        return self._step
+
+    @step.setter
+    def step(self, step: SupportsIndex) -> None:
+        if not hasattr(step, "__index__") or not 0 <= operator.index(step) < _MAX_STEP:
+            raise ValueError(f"kept.step must be a whole number, 0 or more, not {step!r}")
+        self._step = operator.index(step)
+
+    def commit(self, *, resumable: bool = True) -> None:
+        """The step is whole: the optimizer, the scheduler and all counters are updated. Adds 1 to `step`.
+
+        With `resumable=False` the step is counted, but no restart will begin from it. Give it alike on every rank.
+        """
+        began_at, committed = self._step, self._committed
+        self._step = self._committed = began_at + 1
+        self._state.settle()
+        if (keeper := self._keeper) is None:
+            return
+        if committed is None:
+            keeper.note_first_step(began_at)
+        elif committed != began_at:
+            keeper.note_jump()
+        times = self._commit_times
+        times.append(time.monotonic())
+        keeper.count(self._step, (times[-1] - times[0]) / max(len(times) - 1, 1))
+        if resumable:
+            keeper.take_if_due(self._state, self._step)
+
+
+def keep(**values: object) -> Kept:
+    """Have the agent hold these values, so that a restart loses a step or so. If it holds some already, restore them.
+
+    Every rank calls this once, after it has built its objects and its process group, and calls `commit()` on the result
+    after each step. A value is anything with `state_dict` and `load_state_dict`, a tensor, a generator, or a dict of
+    plain values. The global random generators are kept too. A value that cannot be kept raises TypeError.
+
+    Without an agent, nothing is restored and `commit()` only counts.
+    """
+    global _has_been_called
+    from nccl_supervisor.ncclext.keep import agreement, link
+    from nccl_supervisor.ncclext.keep.keeper import Keeper
+    from nccl_supervisor.ncclext.keep.state import State, without_collector
+
+    state = State(values)
+    live = state.read_checked()
+    is_first, _has_been_called, monitor = not _has_been_called, True, current.monitor
+    if monitor is None:
+        return Kept(state, None, None)
+    if not is_first:
+        monitor.channel.send({"warning": "keep() was called again. Only the values of its first call are kept."})
+        return Kept(state, None, None)
+    if monitor.has_place:
+        link.await_version(monitor.channel)
+    connected = None
+    if link.can_keep(monitor.channel):
+        with contextlib.suppress(OSError, EOFError):
+            connected = link.Link(monitor.channel)
+    elif monitor.channel.connected:
+        monitor.channel.send({"warning": "keep() keeps nothing, since the agent is of an earlier release. Upgrade it."})
+    with without_collector():
+        status, loaded = agreement.agree(connected, state, live) if connected else agreement.Outcome({})
+    keeper = Keeper(monitor, connected, status)
+    keeper.count(status.get("first_step", 0), 0.0)
+    keeper.start(to_free=loaded)
+    state.guard_optimizers()
+    return Kept(state, keeper, status.get("first_step"))

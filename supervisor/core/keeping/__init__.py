@@ -1,0 +1,1 @@
+"""Decides which snapshots the ranks take, and which one they restore."""

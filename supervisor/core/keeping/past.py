@@ -1,0 +1,49 @@
+"""What the end of one attempt means for the next: how far the job had come, and whether its state can be trusted."""
+
+from __future__ import annotations
+
+from nccl_supervisor.proto.v1.job_state_pb2 import KeptPast
+from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder
+from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
+from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
+from nccl_supervisor.proto.v1.supervisor_pb2 import Plan
+from nccl_supervisor.supervisor.core.keeping import pace
+from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
+
+_MAX_FAULT_CHARACTERS = 400
+
+
+def close_attempt(
+    past: KeptPast, attempt: Coordinator, plan: Plan, incident: Incident | None
+) -> KeptPast.Ban.ValueType:
+    """Brings `past` up to date. Returns why the next attempt must not restore, if it must not."""
+    if plan.state == Report.SUCCEEDED:
+        past.ClearField("reached_step")
+        past.ClearField("fault")
+        return KeptPast.FINISHED
+    fault = _signature(incident) if incident else ""
+    same_again = bool(fault) and fault == past.fault and attempt.step <= past.reached_step
+    past.fault = fault
+    if any(rank.HasField("first_step") for rank in attempt.ranks.values()):
+        past.reached_step, past.step_s = attempt.step, pace.step_s(attempt.ranks.values()) or past.step_s
+    return KeptPast.SAME_FAULT if same_again and _has_used_kept_state(attempt) else KeptPast.NO_BAN
+
+
+def _has_used_kept_state(attempt: Coordinator) -> bool:
+    """Loading it may be the very thing that fails."""
+    told_to = attempt.order is not None and attempt.order.kind == KeepOrder.RESTORE and attempt.order.snapshot != 0
+    return told_to or any(rank.restored for rank in attempt.ranks.values())
+
+
+def _signature(incident: Incident) -> str:
+    """Empty for a fault that no state can have caused. An exception is the same on whichever rank it comes first."""
+    if incident.kind in (Incident.NODE, Incident.NETWORK, Incident.UNKNOWN):
+        return ""
+    culprit = next((seen for seen in incident.evidence.ranks if seen.rank in incident.ranks), RankObservation())
+    if culprit.look.HasField("error"):
+        error = culprit.look.error
+        facts = [error.type, error.site.line, error.site.file]
+    else:
+        site = culprit.dumped_site if culprit.HasField("exit") else culprit.look.site
+        facts = [incident.kind, culprit.rank, culprit.exit.status, site.line, site.file]
+    return " ".join(map(str, facts))[:_MAX_FAULT_CHARACTERS]
