@@ -1,9 +1,9 @@
-"""Trains a small character-level GPT with DDP, and resumes from its last checkpoint.
+"""Trains a small character-level GPT with DDP, and resumes from memory or else from its last checkpoint.
 
     supervisor run --nproc-per-node=2 --max-restarts=3 train.py
 
-Nothing here is specific to the supervisor. Three habits make any script safe to restart: it writes checkpoints
-atomically, it resumes from the last one, and each batch depends only on the step and the rank.
+Only the lines with `kept` are specific to the supervisor. Three habits make any script safe to restart: it writes
+checkpoints atomically, it resumes from the last one, and each batch depends only on the step and the rank.
 """
 
 import argparse
@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+import nccl_supervisor
 
 CONTEXT = 32
 BATCH = 16
@@ -68,17 +70,17 @@ def main() -> None:
     torch.manual_seed(0)
     model = TinyGPT().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    done = 0
-    if options.checkpoint.exists():
+    parallel = DistributedDataParallel(model)
+    kept = nccl_supervisor.keep(model=model, optimizer=optimizer)
+    if not kept.restored and options.checkpoint.exists():
         saved = torch.load(options.checkpoint, map_location=device)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        done = saved["step"]
-        if is_first:
-            print(f"resuming after step {done}")
-    parallel = DistributedDataParallel(model)
+        kept.step = saved["step"]
+    if is_first and kept.step:
+        print(f"resuming after step {kept.step}, from {'memory' if kept.restored else 'the checkpoint'}")
 
-    for step in range(done + 1, options.steps + 1):
+    for step in range(kept.step + 1, options.steps + 1):
         inputs, targets = batch(text, step)
         loss = nn.functional.cross_entropy(parallel(inputs).flatten(0, 1), targets.flatten())
         optimizer.zero_grad()
@@ -88,6 +90,7 @@ def main() -> None:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
             save_checkpoint(options.checkpoint, state)
             print(f"step {step}: loss {loss.item():.3f}, saved")
+        kept.commit()
 
     del parallel  # On Gloo, PyTorch can deadlock if the wrapper outlives its group.
     dist.destroy_process_group()

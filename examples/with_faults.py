@@ -8,10 +8,12 @@ import os
 import runpy
 import sys
 import threading
+import time
 
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-FAULT_AFTER_STEPS = 60
+FAULT_AFTER_STEPS = 62
+EXTRA_STEP_S = 0.1  # This model's steps are far shorter than a real one's.
 
 
 def read_shard() -> None:
@@ -27,6 +29,8 @@ def main() -> None:
     # NCCL lets two ranks share a GPU only if they seem to be on different machines.
     os.environ.update(NCCL_HOSTID=f"demo{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
     faults = [read_shard, wait_for_storage] if sys.argv[1] == "faults" else []
+    if faults:
+        register_optimizer_step_post_hook(lambda *_: time.sleep(EXTRA_STEP_S))
     if rank == 1 and attempt < len(faults):
         steps = itertools.count(1)
         register_optimizer_step_post_hook(lambda *_: faults[attempt]() if next(steps) == FAULT_AFTER_STEPS else None)
