@@ -1,6 +1,6 @@
 """Downtime beside torchrun, and ft_launcher if it is on PATH: from a fault to the first step after the restart.
 
-    python benchmarks/downtime.py [--backend nccl --ranks 3] [--repeat 5] [--chart FILE] [FAULT ...]
+    python benchmarks/downtime.py [--backend nccl --ranks 3 --standby gpu] [--repeat 5] [--chart FILE] [FAULT ...]
 
 The launchers take turns, so that all meet the same machine. The fault comes once our standbys have had time to load.
 """
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import chart
 import launchers
+import pynvml
 from launchers import HERE, OURS, spread
 
 FAULTS = ["kill", "hang", "trainer", "mismatch", "deadlock"]
@@ -32,9 +33,10 @@ def peers_for(fault: str, backend: str) -> list[str]:
     return launchers.installed()[1:]
 
 
-def measure(launcher: str, fault: str, backend: str, ranks: int, folder: Path) -> Run:
+def measure(launcher: str, fault: str, backend: str, ranks: int, standby: str, folder: Path) -> Run:
     timeout_s = HANG_TIMEOUT_S if fault == "hang" else None
     words: list[object] = [*launchers.command(launcher, ranks, hang_timeout_s=timeout_s)]
+    words += [f"--standby={standby}"] * (launcher == OURS)
     if fault == "trainer":
         words += [*["--preload=transformers"] * (launcher == OURS), HERE / "jobs/trainer.py", backend]
     else:
@@ -48,7 +50,10 @@ def measure(launcher: str, fault: str, backend: str, ranks: int, folder: Path) -
     with launchers.running(words, folder, HF_HUB_OFFLINE="1") as job:
         launch_s = at("first step") - launched_at
         if launcher == OURS:
+            before = _gpu_mebibytes() if standby == "gpu" else 0
             launchers.wait_for_standbys(ranks, job, folder)
+            if before:
+                launchers.progress(f"a standby holds {(_gpu_mebibytes() - before) // ranks} MiB of the GPU")
         time.sleep(random.random())  # Every launcher has polls, and the fault must not keep time with them.
         (folder / "go").touch()
         began_at = at("fault") + (timeout_s or 0)
@@ -60,6 +65,11 @@ def measure(launcher: str, fault: str, backend: str, ranks: int, folder: Path) -
             launchers.wait_for(lambda: _phases(folder)["first_collective_s"], job, folder)
             run |= _phases(folder)
     return run
+
+
+def _gpu_mebibytes() -> int:
+    pynvml.nvmlInit()
+    return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used) >> 20
 
 
 def _phases(folder: Path) -> Run:
@@ -85,6 +95,7 @@ def main() -> None:
     parser.add_argument("faults", nargs="*", metavar="FAULT", help=f"any of {', '.join(FAULTS)}")
     parser.add_argument("--backend", default="gloo", choices=["gloo", "nccl"])
     parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--standby", default="auto", choices=["auto", "gpu"])
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="write an SVG chart of the faults that have peers")
     options = parser.parse_args()
@@ -96,7 +107,8 @@ def main() -> None:
         for _ in range(options.repeat):
             for launcher in (OURS, *peers_for(fault, options.backend)):
                 with tempfile.TemporaryDirectory() as folder:
-                    runs[launcher].append(measure(launcher, fault, options.backend, options.ranks, Path(folder)))
+                    run = measure(launcher, fault, options.backend, options.ranks, options.standby, Path(folder))
+                runs[launcher].append(run)
                 launchers.progress(f"{fault} under {launcher}: {runs[launcher][-1]['downtime']:.2f} s")
         show(fault, runs)
     if options.chart:

@@ -1,6 +1,7 @@
 """What the benchmarks share: the launchers with their best settings, and how figures are summed up."""
 
 import contextlib
+import math
 import os
 import shutil
 import statistics
@@ -14,6 +15,8 @@ import psutil
 
 HERE = Path(__file__).parent
 OURS = "supervisor"
+# Student's t for 95%, by degrees of freedom.
+T = {1: 12.71, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 15: 2.13, 30: 2.04}
 
 
 def installed() -> list[str]:
@@ -97,6 +100,11 @@ def wait_for_standbys(ranks: int, job: psutil.Popen, folder: Path) -> None:
 def progress(text: str) -> None:
     """A benchmark takes minutes, and one that is cut short should not lose what it has measured."""
     print(f"... {text}", file=sys.stderr, flush=True)
+
+
+def confidence(values: Sequence[float]) -> float:
+    """Half the width of the 95% confidence interval of their mean."""
+    return T[max(freedom for freedom in T if freedom < len(values))] * statistics.stdev(values) / math.sqrt(len(values))
 
 
 def spread(values: Sequence[float], unit: str = "s") -> str:

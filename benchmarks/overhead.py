@@ -23,8 +23,6 @@ from launchers import HERE, OURS
 
 TURN_S = 1.0
 WARM_UP_STEPS = 20
-# Student's t for 95%, by degrees of freedom.
-T = {1: 12.71, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 9: 2.26, 15: 2.13, 30: 2.04}
 
 
 def step_times_s(
@@ -84,7 +82,7 @@ def _summary(name: str, launches: list[dict[str, list[float]]]) -> str:
     if name == "torchrun" or len(launches) < 2:
         return text
     costs = [_cost_percent(times[name], times["torchrun"]) for times in launches]
-    margin = T[max(freedom for freedom in T if freedom < len(costs))] * statistics.stdev(costs) / math.sqrt(len(costs))
+    margin = launchers.confidence(costs)
     return (
         f"{text}, {statistics.fmean(costs):+.2f}% ± {margin:.2f}% (launches {min(costs):+.2f}% to {max(costs):+.2f}%)"
     )
