@@ -95,7 +95,7 @@ class Layout:
             for leaf in leaves:
                 dtype, shape, device = form.kinds[leaf]
                 place = Place(dtype, shape, dense_stride(parts.tensors[leaf]), device, self.size)
-                self.entries.append(Entry(".".join(map(str, paths[leaf])), leaf, roles[leaf], place))
+                self.entries.append(Entry(tree.name_of(paths[leaf]), leaf, roles[leaf], place))
                 self.size += place.size
             if self.entries[-1].role.is_frozen:
                 self.frozen_size = self.size

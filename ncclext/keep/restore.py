@@ -65,15 +65,15 @@ class CheckedSnapshot:
                 raise MismatchError(f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}")
         for (path, sharding), place in kept.items():
             if sharding and (lacking := self._shardings.lacks(sharding)):
-                raise MismatchError(f"{_name(path)} was sharded as {lacking}, and no parameter is")
+                raise MismatchError(f"{tree.name_of(path)} was sharded as {lacking}, and no parameter is")
             if place.device.type == "cuda" and place.device.index >= torch.cuda.device_count():
-                raise MismatchError(f"{_name(path)} was on {place.device}, which is gone")
+                raise MismatchError(f"{tree.name_of(path)} was on {place.device}, which is gone")
 
     def _fixed_tensors(self, tensors: Mapping[tuple[Path, str], Place | torch.Tensor]) -> dict[str, str]:
         return {
-            _name(path): f"{tensor_text(tensor.shape, tensor.dtype)} {sharding}".strip()
+            tree.name_of(path): f"{tensor_text(tensor.shape, tensor.dtype)} {sharding}".strip()
             for (path, sharding), tensor in tensors.items()
-            if self._state.values[str(path[0])].is_fixed and "_extra_state" not in _name(path)
+            if self._state.values[str(path[0])].is_fixed and "_extra_state" not in tree.name_of(path)
         }
 
     def _targets(self) -> dict[int, torch.Tensor]:
@@ -115,7 +115,3 @@ def _compare_facts(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         for before, after in itertools.zip_longest(*signatures, fillvalue="absent"):
             if before != after:
                 raise MismatchError(f"{name} was {before} and is {after}")
-
-
-def _name(path: Path) -> str:
-    return ".".join(map(str, path))

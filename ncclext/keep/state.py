@@ -139,7 +139,7 @@ class _Roles:
                     self._can_wait[address] = self._can_wait.get(address, True) and name in guarded
 
     def of(self, path: tuple[object, ...], tensor: torch.Tensor) -> Role:
-        name, address = ".".join(map(str, path)), tensor.data_ptr()
+        name, address = tree.name_of(path), tensor.data_ptr()
         if not tensor.numel():
             return Role()
         is_weight, is_optimizer_state = address in self._trained, path[0] in self._optimizers

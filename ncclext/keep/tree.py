@@ -39,7 +39,12 @@ class UnkeepableError(TypeError):
         self.path = list(path)
 
     def __str__(self) -> str:
-        return f"{'.'.join(map(str, self.path))} cannot be kept: {self.why}"
+        return f"{name_of(self.path)} cannot be kept: {self.why}"
+
+
+def name_of(path: Iterable[object]) -> str:
+    """Such as "model.0.weight". Messages show it, and what snapshots teach about a tensor is stored under it."""
+    return ".".join(map(str, path))
 
 
 def to_bytes(value: object) -> bytes:
