@@ -4,6 +4,7 @@ import argparse
 import collections
 import os
 import random
+import weakref
 
 import numpy
 import pytest
@@ -29,12 +30,10 @@ class Memory:
 
     def __init__(self, **values):
         self.state, self.file = State(values), memfd.create()
+        weakref.finalize(self, os.close, self.file)
         self.state.guard_optimizers()
         os.ftruncate(self.file, SIZE)
         self.buffer = Buffer(self.file, SIZE)
-
-    def __del__(self):
-        os.close(self.file)
 
     def take(self, meanwhile=lambda: None):
         if torch.cuda.is_initialized():
