@@ -9,6 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support.network import Network, is_possible  # noqa: E402
 from support.sandbox import Sandbox  # noqa: E402
 
 # A shell starts background jobs with SIGINT ignored, and our children would inherit that.
@@ -35,3 +36,12 @@ def sandbox(tmp_path):
         made = Sandbox(tmp_path, runtime_folder)
         yield made
         made.close()
+
+
+@pytest.fixture
+def network(sandbox):
+    if not is_possible():
+        pytest.skip("needs root, iproute2, and network namespaces with nftables")
+    made = Network(sandbox)
+    yield made
+    made.close()

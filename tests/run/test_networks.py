@@ -1,83 +1,12 @@
-"""Nodes in network namespaces of their own, with links that are cut. No packet leaves those namespaces."""
+"""Nodes in network namespaces of their own, with links that are cut."""
 
-import os
-import shutil
 import subprocess
-import uuid
 
 import pytest
 
-from support.nodes import TRAINING, finish_with_the_right_weights, rank_of, verdicts, wait_until_training
-from support.sandbox import SUPERVISOR
+from support.nodes import finish_with_the_right_weights, rank_of, verdicts, wait_until_training
 
 pytestmark = pytest.mark.long
-
-PORT = 29400
-RULES = {
-    "everything": "ip protocol tcp drop",
-    "control": f"tcp sport {PORT} drop; tcp dport {PORT} drop",
-    "data": f"tcp sport {PORT} accept; tcp dport {PORT} accept; ip protocol tcp drop",
-}
-
-
-class Network:
-    def __init__(self, sandbox):
-        self._sandbox, self._prefix, self._made = sandbox, f"nccl-{uuid.uuid4().hex[:8]}", []
-        self._ip(self._add("switch"), "link add bridge0 up type bridge")
-
-    def start(self, number, *flags):
-        """Host 0 has the supervisor, and rank 0."""
-        host = self._add(number)
-        self._ip(f"{self._prefix}-switch", f"link add port{number} up master bridge0 type veth peer eth0 netns {host}")
-        for command in ("link set lo up", "link set eth0 up", f"address add 10.77.0.{number + 1}/24 dev eth0"):
-            self._ip(host, command)
-        named = ["unshare", "--uts", "sh", "-c", f'hostname host{number} && exec "$@"', "-"]
-        common = ["--rdzv-backend=c10d", f"--rdzv-endpoint=10.77.0.1:{PORT}", "--nnodes=2", "--node-timeout=3"]
-        options = {"command": ["ip", "netns", "exec", host, *named, *SUPERVISOR], "env": {"GLOO_SOCKET_IFNAME": "eth0"}}
-        return self._sandbox.start(*common, *flags, *TRAINING, **options)
-
-    def start_two(self, *flags):
-        nodes = [self.start(number, *flags) for number in range(2)]
-        wait_until_training(nodes)
-        return nodes
-
-    def cut(self, number, what):
-        hooks = (
-            f'chain {hook} {{ type filter hook {hook} priority 0; {side} "lo" accept; {RULES[what]}; }}'
-            for hook, side in (("input", "iifname"), ("output", "oifname"))
-        )
-        self._nft(number, "table inet cut {\n" + "\n".join(hooks) + "\n}")
-
-    def heal(self, number):
-        self._nft(number, "delete table inet cut")
-
-    def close(self):
-        for name in self._made:
-            subprocess.run(["ip", "netns", "delete", name], check=True)
-
-    def _add(self, suffix):
-        subprocess.run(["ip", "netns", "add", f"{self._prefix}-{suffix}"], check=True)
-        self._made.append(f"{self._prefix}-{suffix}")
-        return self._made[-1]
-
-    @staticmethod
-    def _ip(namespace, command):
-        subprocess.run(["ip", "-n", namespace, *command.split()], check=True)
-
-    def _nft(self, number, script):
-        command = ["ip", "netns", "exec", f"{self._prefix}-{number}", "nft", "-f", "-"]
-        subprocess.run(command, input=f"{script}\n", text=True, check=True)
-
-
-@pytest.fixture
-def network(sandbox):
-    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
-        pytest.skip("needs root, iproute2 and nftables")
-    if subprocess.run(["unshare", "--net", "nft", "list", "ruleset"], capture_output=True).returncode:
-        pytest.skip("needs network namespaces with nftables")
-    made = Network(sandbox)
-    yield made
-    made.close()
 
 
 def test_power_loss_without_a_spare_fails_the_job_and_names_the_node(sandbox, network):
