@@ -3,6 +3,7 @@
 import functools
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,15 +15,18 @@ from support.sidecars import WAITS, is_running, worker
 pytestmark = pytest.mark.long
 
 
-@pytest.fixture(params=["d8e71ee", "9b1efff", "5a9d84b"])
-def released(request, tmp_path_factory):
+@pytest.fixture(params=["d8e71ee", "9b1efff", "5a9d84b", "d550edb"])
+def released(request, sandbox, tmp_path_factory):
     """The environment in which our commands are that release's."""
     archive = subprocess.run(["sh", "-c", f"git archive {request.param}"], cwd=REPOSITORY, capture_output=True)
     if archive.returncode:
         pytest.skip(f"needs commit {request.param} in the git history")
     folder = tmp_path_factory.mktemp(request.param)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": python_path(folder / "src")}
+    env = {"PYTHONPATH": python_path(folder / "src")}
+    where = sandbox.spawn(sys.executable, "-c", "import nccl_supervisor; print(nccl_supervisor.__file__)", env=env)
+    assert where.finish().stdout.startswith(str(folder))
+    return env
 
 
 def test_a_job_goes_on_through_an_upgrade_of_its_daemon_and_back(sandbox, released):
@@ -44,7 +48,6 @@ def test_a_job_goes_on_through_an_upgrade_of_its_daemon_and_back(sandbox, releas
     finish_with_the_right_weights(sandbox, nodes)
     for node in nodes:
         assert (verdicts(node), node.report["restarts"]) == ([("hang", [1]), ("crash", [0]), ("crash", [1])], 3)
-    assert ["keeping" in node.report for node in nodes] == [False, True]  # Each ran the code that it was meant to.
 
 
 def test_a_sidecar_takes_over_from_the_state_file_of_a_release(sandbox, released):
@@ -60,4 +63,3 @@ def test_a_sidecar_takes_over_from_the_state_file_of_a_release(sandbox, released
     (sandbox.folder / "go").touch()
     trainer.finish(3)
     assert (verdicts(new.finish()), new.report["id"]) == ([("crash", [0])], old.report["id"])
-    assert "keeping" not in old.report
