@@ -126,9 +126,13 @@ def blind_spot_text(spot: BlindSpot, ranks: Collection[int] = ()) -> str:
 def resumption_text(resumption: Resumption) -> str:
     """Such as "resumed at step 4,211 from memory; 1 step lost"."""
     lost = {0: "no step", 1: "1 step"}.get(resumption.lost_steps, f"{resumption.lost_steps:,} steps")
+    at = f"resumed at step {resumption.step:,}" + (" on another number of ranks" if resumption.resized else "")
     if resumption.from_memory:
-        return f"resumed at step {resumption.step:,} from memory; {lost} lost"
-    return f"resumed at step {resumption.step:,}, not from memory, since {plain(resumption.reason)}; {lost} lost"
+        return f"{at} from memory{f', {plain(resumption.moved)}' if resumption.moved else ''}; {lost} lost"
+    if resumption.from_keep_dir and not resumption.reason:  # It is a new launch, which knows of no loss.
+        return f"{at} from --keep-dir"
+    source = " from --keep-dir" if resumption.from_keep_dir else ", not from memory"
+    return f"{at}{source}, since {plain(resumption.reason)}; {lost} lost"
 
 
 def kind_text(incident: Incident) -> str:

@@ -46,6 +46,16 @@ TAKEOVER_S = 3.0  # How long it waits for the members to report.
 TOGETHER_S = 2.0
 FAREWELL_S = 6.0  # An agent whose launcher has ended waits so long for a verdict and the last report.
 
+# The snapshot that is taken before a stop. The agent passes the signal on by itself if the supervisor does not say so.
+LAST_SNAPSHOT_S = 5.0
+AGENT_LAST_SNAPSHOT_S = 7.0
+
+# Kept state on its way. A worker that waits for it gives up after 30 s without a word.
+PEER_CONNECT_S = 3.0
+PEER_SILENT_S = 10.0
+DISK_LISTING_S = 20.0
+DISK_STILL_S = 30.0
+
 DEFAULT_SHUTDOWN_TIMEOUT_S = 30.0
 DEFAULT_HANG_TIMEOUT_S = 60.0
 NCCL_DEFAULT_TIMEOUT_S = 600.0

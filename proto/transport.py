@@ -12,6 +12,7 @@ MAX_MESSAGE_BYTES = 16 << 20
 MAX_NODES = 4096  # In one job, spares included.
 MAX_WORKERS = 256  # On one node.
 MAX_NAME = 128
+MAX_PRIVATE_BYTES = 16 << 20  # Of one rank's kept state, for it to be copied to a neighbour.
 
 _COMMON = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskOrder
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder
 from nccl_supervisor.proto.v1.report_pb2 import Report
 
@@ -71,6 +72,18 @@ class PassOnKeepOrder:
 
 
 @dataclass(frozen=True)
+class UseDisk:
+    """Answered by `DiskAnswered`."""
+
+    order: DiskOrder
+
+
+@dataclass(frozen=True)
+class ForgetKeptState:
+    """The node has no ranks, and no other node needs what it holds."""
+
+
+@dataclass(frozen=True)
 class ObserveRanks:
     """Answered at once by `Observed`, with every rank."""
 
@@ -115,6 +128,8 @@ Action = (
     | LookAtRanks
     | AskRas
     | PassOnKeepOrder
+    | UseDisk
+    | ForgetKeptState
     | ObserveRanks
     | Send
     | Show

@@ -24,12 +24,23 @@ class BufferPair:
         found = self.find(snapshot_id)
         self._sealed, self._awaited = dict([found] if found else []), None
 
+    def adopt(self, sealed: Sealed) -> None:
+        """It has come from other nodes, into the first buffer."""
+        self._sealed, self._awaited = {0: sealed}, None
+
+    def target(self, order: KeepOrder) -> int:
+        """The buffer that this TAKE would write to."""
+        spared = self.find(order.snapshot)
+        return 1 - spared[0] if spared else 0
+
     def begin(self, order: KeepOrder) -> Take:
         self.keep_only(order.snapshot)
-        self._awaited = {"id": order.id, "step": order.step, "buffer": int(0 in self._sealed)}
+        self._awaited = {"id": order.id, "step": order.step, "buffer": self.target(order), "is_last": order.is_last}
         return self._awaited
 
-    def seal(self, sealed: Sealed) -> None:
+    def seal(self, sealed: Sealed) -> bool:
         """After a later order, the worker may already be writing over an earlier one's snapshot."""
-        if self._awaited and self._awaited["id"] == sealed["id"]:
-            self._sealed[self._awaited["buffer"]], self._awaited = sealed, None
+        if not self._awaited or self._awaited["id"] != sealed["id"]:
+            return False
+        self._sealed[self._awaited["buffer"]], self._awaited = sealed, None
+        return True

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskAnswer
+from nccl_supervisor.proto.v1.keeping_pb2 import NodeKeeping
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation, RasAnswer
 
 
@@ -52,6 +54,20 @@ class RasAnswered:
 
 
 @dataclass(frozen=True)
+class KeptChanged:
+    """What the node holds of the job's kept state, at a moment when the supervisor needs to know."""
+
+    kept: NodeKeeping
+
+
+@dataclass(frozen=True)
+class DiskAnswered:
+    """An order for --keep-dir has been carried out, or has failed."""
+
+    answer: DiskAnswer
+
+
+@dataclass(frozen=True)
 class Fenced:
     """No worker runs user code any more."""
 
@@ -68,6 +84,7 @@ class MustLeave:
     """The node was signalled, is unfit, or its launcher has ended."""
 
     leaving: pb.Leaving
+    keeps_steps: bool = False  # Its ranks take snapshots, so a signal can wait for a last one.
 
 
 @dataclass(frozen=True)
@@ -120,6 +137,8 @@ Event = (
     | Observed
     | Looked
     | RasAnswered
+    | KeptChanged
+    | DiskAnswered
     | Fenced
     | BecameReady
     | MustLeave

@@ -44,7 +44,10 @@ def review(state: NodeState, tick: Tick, now: float) -> list[Action]:
 
 def _farewell(state: NodeState, tick: Tick, now: float) -> list[Action]:
     heard = tick.link.connected or state.hello.hosts_supervisor
-    is_over = now - state.left_at >= (timeouts.FAREWELL_S if heard else _FAREWELL_WITHOUT_SUPERVISOR_S)
+    patience_s = timeouts.FAREWELL_S if heard else _FAREWELL_WITHOUT_SUPERVISOR_S
+    if tick.link.connected and state.hello.job.HasField("keep_every_s"):
+        patience_s += state.hello.job.shutdown_timeout_s  # The supervisor lets us go once the last step is written.
+    is_over = now - state.left_at >= patience_s
     # Fenced workers must not be left so. Those that are only being waited for can be.
     return [Exit(0)] if is_over and not (tick.busy and state.fenced) else []
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.report_pb2 import Report
@@ -39,6 +39,8 @@ class NodeState:
     past: Report | None = None  # The incidents and attempts of the last report.
     host_node: str = ""  # Whose launcher hosts the supervisor, if one does.
     supervisor_cannot_keep: bool = False  # It is of a release without kept state.
+    supervisor_cannot_move: bool = False  # It is of a release in which kept state stays on its node.
+    about_kept_state: dict[str, pb.AgentMessage] = field(default_factory=dict)  # The last of each kind, to repeat.
     needed_at: float = -math.inf  # When the workers last trained, or a stage was last under way.
     held_until: float = -math.inf
     paused_at: float = -math.inf  # When a rank was last seen paused.

@@ -11,6 +11,7 @@ from typing import Any
 from nccl_supervisor.agent.core import actions, events, offline
 from nccl_supervisor.agent.core.actions import Action
 from nccl_supervisor.agent.core.state import NodeState, Stage
+from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation, RasAnswer
 from nccl_supervisor.proto.v1.report_pb2 import Report
@@ -21,7 +22,7 @@ _MAX_BATCH_BYTES = 1 << 20
 def step(state: NodeState, event: events.Event, now: float) -> list[Action]:
     match event:
         case events.Tick():
-            return offline.review(state, event, now)
+            return [*_stop_if_overdue(state, event, now), *offline.review(state, event, now)]
         case events.Observed():
             return _send_observations(state, event)
         case events.Received(message):
@@ -35,13 +36,17 @@ def step(state: NodeState, event: events.Event, now: float) -> list[Action]:
             signed = RasAnswer(node=state.hello.node)
             signed.MergeFrom(answer)
             return [_send(state, ras=signed)]
+        case events.KeptChanged(kept):
+            return _tell_of_kept_state(state, kept=kept)
+        case events.DiskAnswered(disk):
+            return _tell_of_kept_state(state, disk=disk)
         case events.Fenced():
             return _answer(state, fenced=pb.Fenced())
         case events.BecameReady(ready):
             state.stage = Stage.READY
             return _answer(state, ready=ready)
-        case events.MustLeave(leaving):
-            return _leave(state, leaving, now)
+        case events.MustLeave(leaving, keeps_steps):
+            return _leave(state, leaving, now, may_wait=keeps_steps and not state.supervisor_cannot_move)
         case events.Failed(reason):
             state.stage = Stage.ENDING
             return _leave(state, pb.Leaving(reason=reason), now)
@@ -61,6 +66,7 @@ def _obey(state: NodeState, message: pb.SupervisorMessage, now: float) -> list[A
             state.job_state = None
         state.hello.job.id, state.hello.joined = message.welcome.job_id, True
         state.host_node, state.supervisor_cannot_keep = message.welcome.host_node, not message.welcome.orders_keeping
+        state.supervisor_cannot_move = not message.welcome.moves_kept_state
     elif state.job_state and 0 < term < state.job_state.term:
         return []  # Another supervisor has taken the job over since.
     elif kind == "state":
@@ -74,6 +80,12 @@ def _obey(state: NodeState, message: pb.SupervisorMessage, now: float) -> list[A
     elif kind == "report":
         _keep_past(state, message.report)
         return [actions.WriteReport(message.report)]
+    elif kind == "disk":
+        return [actions.UseDisk(message.disk)]
+    elif kind == "forget":
+        return [actions.ForgetKeptState()] if state.stage == Stage.READY else []
+    elif kind == "leave":
+        return _leave(state, message.leave, now)
     elif kind == "end":
         # A companion's command may outlive the supervisor's record of its job.
         return [] if _is_companion(state) and not state.leaving else [actions.Exit(message.end.exit_status)]
@@ -139,14 +151,25 @@ def _is_companion(state: NodeState) -> bool:
 # The node's own decisions
 
 
-def _leave(state: NodeState, leaving: pb.Leaving, now: float) -> list[Action]:
-    if state.leaving:
+def _leave(state: NodeState, leaving: pb.Leaving, now: float, *, may_wait: bool = False) -> list[Action]:
+    # A node that was drained or unfit may have stayed on, to supervise or to hand over. A signal ends that too.
+    if state.leaving and (state.leaving.signal or not leaving.signal or state.hello.job.escorted):
         return []
     state.leaving, state.left_at = leaving, now
-    # A teardown that is under way ends the workers anyway.
-    stops = leaving.signal and state.stage == Stage.RUNNING and not state.hello.job.escorted
-    stopping = _enter(state, Stage.ENDING, actions.StopWorkers(leaving.signal)) if stops else []
-    return [_send(state, leaving=leaving), *stopping]
+    return [_send(state, leaving=leaving), *([] if may_wait else _pass_on_signal(state))]
+
+
+def _stop_if_overdue(state: NodeState, tick: events.Tick, now: float) -> list[Action]:
+    """The supervisor may first want a last snapshot, and then says when to stop."""
+    is_overdue = now - state.left_at >= timeouts.AGENT_LAST_SNAPSHOT_S or not tick.link.connected
+    return _pass_on_signal(state) if is_overdue else []
+
+
+def _pass_on_signal(state: NodeState) -> list[Action]:
+    """A teardown that is under way ends the workers anyway."""
+    if not state.leaving or not state.leaving.signal or state.stage != Stage.RUNNING or state.hello.job.escorted:
+        return []
+    return _enter(state, Stage.ENDING, actions.StopWorkers(state.leaving.signal))
 
 
 def _watch_alone(state: NodeState, seen: events.WaitsSeen, now: float) -> list[Action]:
@@ -165,6 +188,7 @@ def _watch_alone(state: NodeState, seen: events.WaitsSeen, now: float) -> list[A
 
 def _greet(state: NodeState, now: float) -> list[Action]:
     greeting: list[Action] = [_send(state, hello=state.greeting(now))]
+    greeting += map(actions.Send, state.about_kept_state.values())  # Before a Leaving or Ready is acted on.
     if state.leaving:
         greeting.append(_send(state, leaving=state.leaving))
     answer: list[Action] = [actions.Send(state.answer)] if state.answer else []
@@ -198,6 +222,12 @@ def _keep_past(state: NodeState, report: Report) -> None:
 def _answer(state: NodeState, **body: Any) -> list[Action]:
     send = _send(state, **body)
     state.answer = send.message
+    return [send]
+
+
+def _tell_of_kept_state(state: NodeState, **body: Any) -> list[Action]:
+    send = _send(state, **body)
+    state.about_kept_state |= dict.fromkeys(body, send.message)
     return [send]
 
 

@@ -48,12 +48,16 @@ class LaunchedAgent(Agent):
         self._handle(BecameReady(pb.Ready(store=self._store.address)))
         status = await self._serve_job(self._close)
         leaving = self._state.leaving or pb.Leaving()
-        return 128 + leaving.signal if leaving.signal else UNFIT_STATUS if leaving.unfit else status
+        # An unfit node that has stayed on to supervise shares in the job's success.
+        return 128 + leaving.signal if leaving.signal else UNFIT_STATUS if leaving.unfit and status else status
 
     def stop(self, number: int) -> None:
         """A second Ctrl-C cuts short the time to save."""
-        if self._state.leaving is None:
-            self._handle(MustLeave(pb.Leaving(signal=number)))
+        if not (self._state.leaving and self._state.leaving.signal):
+            keeps_steps = any(rank.keeping.is_used for rank in self._ranks)
+            self._handle(MustLeave(pb.Leaving(signal=number), keeps_steps))
+        elif number == signal.SIGINT and self._state.stage == Stage.READY:
+            self._end(128 + number)  # It waits only for kept state to be written or handed over.
         elif number == signal.SIGINT:
             for rank in self._ranks:
                 rank.tree.kill()
@@ -64,6 +68,8 @@ class LaunchedAgent(Agent):
             self._console.say_once(f"{name} was not passed to {ranks_text(deaf)}: no handler is set")
 
     def _tick(self, now: float) -> None:
+        if self._state.leaving and self._state.stage == Stage.READY:
+            self._spawner.standbys.discard_all()  # The node may stay on for weeks, to supervise.
         if self._attempt and self._state.stage == Stage.RUNNING and now - self._tended_at >= _TEND_EVERY_S:
             self._tended_at = now
             if not self._busy:

@@ -11,13 +11,14 @@ import functools
 import gc
 import time
 from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nccl_supervisor.agent.core import actions, events, offline
 from nccl_supervisor.agent.core.state import NodeState
 from nccl_supervisor.agent.core.step import step
 from nccl_supervisor.agent.keeping.memory import KeptMemory
+from nccl_supervisor.agent.keeping.node import KeepSettings, NodeKeeper
 from nccl_supervisor.agent.launched.launch import LaunchError
 from nccl_supervisor.agent.probes.oom import OomDetector
 from nccl_supervisor.agent.runtime.attempt import Attempt
@@ -49,7 +50,7 @@ class Surroundings:
     dumps_folder: Path
     console: Console
     on_report: Callable[[Report], None]
-    keep_memory: int | None = None  # The bytes of --keep-memory.
+    keeping: KeepSettings = field(default_factory=KeepSettings)
 
 
 class Agent(abc.ABC):
@@ -64,7 +65,7 @@ class Agent(abc.ABC):
         self._work: asyncio.Task[None] | None = None  # That of the stage.
         self._looking: asyncio.Task[None] | None = None
         self._asking_ras: asyncio.Task[None] | None = None
-        self._kept = KeptMemory(surroundings.keep_memory)
+        self._kept = KeptMemory(surroundings.keeping.memory)
         self._ranks_with_news: set[Rank] = set()
         self._slowed_by_standbys = False
         self._all_watched_at = 0.0
@@ -108,7 +109,10 @@ class Agent(abc.ABC):
 
     def _take_job(self, hello: pb.Hello) -> None:
         self._job = hello.job
-        self._kept.serve_only(())
+        self._keeper = NodeKeeper(
+            self._surroundings.keeping, self._kept, hello, self._clock, self._console.say_once, self._handle
+        )
+        self._keeper.expects_state = self._expects_state
         # The serials begin above those of a sidecar that came before.
         self._state = NodeState(hello, connected_at=self._clock.now(), serial=time.monotonic_ns() // 1000)
         self._uplink = Uplink(self._surroundings.supervisor, self._handle)
@@ -130,6 +134,7 @@ class Agent(abc.ABC):
         finally:
             for task in filter(None, (self._work, self._looking, self._asking_ras)):
                 task.cancel()
+            self._keeper.close()
             if close:
                 await close()
             uplink.cancel()
@@ -190,8 +195,11 @@ class Agent(abc.ABC):
                 if self._asking_ras is None or self._asking_ras.done():
                     self._asking_ras = asyncio.create_task(self._ask_ras())
             case actions.PassOnKeepOrder(order):
-                for rank in self._ranks:
-                    rank.keeping.obey(order)
+                self._keeper.obey(order)
+            case actions.UseDisk(order):
+                self._keeper.use_disk(order)
+            case actions.ForgetKeptState():
+                self._keeper.forget()
             case actions.Exit(status):
                 self._end(status)
 
@@ -213,6 +221,7 @@ class Agent(abc.ABC):
                 expected = isinstance(error, OSError | LaunchError)
                 self._handle(events.Failed(str(error) if expected else f"a bug in the agent: {error!r}"))
                 await attempt.kill()
+                self._keeper.end_attempt()
                 self._handle(events.BecameReady(pb.Ready()))
 
         assert self._attempt is not None
@@ -263,6 +272,7 @@ class Agent(abc.ABC):
             attempt.ranks.clear()
         if not gave_up:
             self._observe()
+        self._keeper.end_attempt()
         await self._get_ready(ready, survivors)
         self._handle(events.BecameReady(ready))
 
@@ -272,13 +282,16 @@ class Agent(abc.ABC):
         def warn(text: str) -> None:
             self._console.say_once(f"rank {number}: {plain(text)}", key=text)
 
-        return Rank(number, spawn, self._clock, self._oom, self._note_news, warn, self._kept)
+        return Rank(number, spawn, self._clock, self._oom, self._note_news, warn, self._keeper.make_link)
 
     def _admit_to_keeping(self, attempt: Attempt) -> None:
         """Once the attempt has its ranks."""
-        self._kept.serve_only(attempt.ranks)
-        for rank in attempt.ranks.values():
-            rank.keeping.admit()
+        self._keeper.begin_attempt({number: rank.keeping for number, rank in attempt.ranks.items()})
+
+    def _expects_state(self) -> bool:
+        """Whether `keep()` should wait for the supervisor's word, though this node holds nothing."""
+        has_source = bool(self._state.attempt) or self._surroundings.keeping.folder is not None
+        return has_source and not self._state.supervisor_cannot_move and self._uplink.link.connected
 
     def _note_news(self, rank: Rank) -> None:
         self._clock.notify()
@@ -287,6 +300,8 @@ class Agent(abc.ABC):
         self._ranks_with_news.add(rank)
         if rank.keeping.is_used and self._state.supervisor_cannot_keep:
             self._console.say_once("keep() keeps nothing, since the supervisor is of an earlier release. Upgrade it.")
+        elif rank.keeping.is_used and self._surroundings.keeping.folder and self._state.supervisor_cannot_move:
+            self._console.say_once("--keep-dir is not used, since the supervisor is of an earlier release. Upgrade it.")
         for spot in rank.worker.blind_spots if rank.worker else ():
             self._console.say_once(blind_spot_text(spot), key=f"blind {spot.cause} {spot.backend}")
 

@@ -82,6 +82,7 @@ class Attempt:
         for rank in self.ranks.values():
             rank.tree.signal_group(number)
             rank.tree.signal_group(signal.SIGCONT)  # A stopped worker would never see it.
+            rank.keeping.let_go_on()
         await self._clock.until(lambda: all(rank.finished for rank in self.ranks.values()), save_timeout_s)
         return [rank.number for rank in self.ranks.values() if not rank.finished]
 

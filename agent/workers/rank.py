@@ -9,7 +9,6 @@ import signal
 from collections.abc import Callable
 
 from nccl_supervisor.agent.keeping.link import KeepLink
-from nccl_supervisor.agent.keeping.memory import KeptMemory
 from nccl_supervisor.agent.probes import activity
 from nccl_supervisor.agent.probes.oom import OomDetector
 from nccl_supervisor.agent.runtime.clock import Clock
@@ -40,10 +39,10 @@ class Rank:
         oom: OomDetector,
         on_news: Callable[[Rank], None],
         warn: Callable[[str], None],
-        kept: KeptMemory,
+        make_link: Callable[[int, Callable[[], None]], KeepLink],
     ) -> None:
         self.number = number
-        self.keeping = KeepLink(number, kept, clock, lambda: on_news(self))
+        self.keeping = make_link(number, lambda: on_news(self))
         self.exit: Exit | None = None  # Set once its last words are in.
         self.meter = activity.ActivityMeter(clock.now())
         self._clock = clock

@@ -11,10 +11,11 @@ import socket
 import statistics
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 from nccl_supervisor.ncclext.backends import c10d, cuda
 from nccl_supervisor.ncclext.keep import cores
-from nccl_supervisor.ncclext.keep.buffer import Buffer, whole_blocks
+from nccl_supervisor.ncclext.keep.buffer import Buffer
 from nccl_supervisor.ncclext.keep.link import Link, can_keep
 from nccl_supervisor.ncclext.keep.snapshot import Cost, PoisonError, Snapshot, VoidError
 from nccl_supervisor.ncclext.keep.state import State, plain_mode
@@ -22,25 +23,36 @@ from nccl_supervisor.ncclext.keep.tree import UnkeepableError
 from nccl_supervisor.ncclext.runtime import threads
 from nccl_supervisor.ncclext.runtime.current import ScriptListener
 from nccl_supervisor.ncclext.shared import memory
-from nccl_supervisor.ncclext.shared.keep_messages import KeepAnswer, Status, Take
+from nccl_supervisor.ncclext.shared.keep_messages import KeepAnswer, Sealed, Status, Take, whole_blocks
 from nccl_supervisor.ncclext.shared.messages import clip
 
 _RECONNECT_S = 0.5
 _JOIN_S = 10.0
+_LAST_COMMIT_S = 30.0  # If the attempt has not been ended by then, its supervisor is away.
 _FAILURES_IN_A_ROW = 3
 _COST_SAMPLES = 7
 _LEAST_COST_SAMPLES = 3  # The first snapshot into each buffer costs more than those that follow.
 _SPARE_SHARE = 0.01
 
 
+class _Order(NamedTuple):
+    """A snapshot to take, and where to."""
+
+    take: Take
+    buffer: Buffer
+    is_over: threading.Event  # Another order has come since.
+
+
 class Keeper:
     """The link, the two buffers, the order in hand, and what the agent has been told."""
 
-    def __init__(self, monitor: ScriptListener, link: Link | None, status: Status) -> None:
+    def __init__(self, monitor: ScriptListener, link: Link | None, status: Status, world_size: int) -> None:
+        self._world_size = world_size
         self._monitor = monitor
         self._link = link
         self._status: Status = {**status, "stage": "PREPARING"}
-        self._order: tuple[Take, Buffer] | None = None
+        self._order: _Order | None = None
+        self._order_is_over = threading.Event()
         self._must_measure = link is not None
         self._last_chance = 0  # The step of the last resumable commit.
         self._has_jumped = False
@@ -83,18 +95,20 @@ class Keeper:
         order, earlier_chance, self._last_chance = self._order, self._last_chance, step
         if self._is_busy:
             return
-        if order and (self._has_jumped or earlier_chance >= order[0]["step"]):
+        if order and (self._has_jumped or earlier_chance >= order.take["step"]):
             self._order, self._has_jumped = None, False
-            self._hand_over(functools.partial(self._tell, {"answered": order[0]["id"], "late": True}))
-        elif self._must_measure or (order and step >= order[0]["step"]):
+            self._hand_over(functools.partial(self._tell, {"answered": order.take["id"], "late": True}))
+        elif self._must_measure or (order and step >= order.take["step"]):
             self._order, self._must_measure = None, False
-            take, buffer = (order[0] | {"step": step}, order[1]) if order else (None, None)
+            take, buffer = (order.take | {"step": step}, order.buffer) if order else (None, None)
             try:
                 task = functools.partial(self._complete, take, state.begin_snapshot(buffer))
             except Exception as error:
                 task = functools.partial(self._fail, take, _described(error))
             self._is_busy = True
             self._hand_over(task)
+            if order and order.take.get("is_last"):  # Any further step would be done again by the next attempt.
+                order.is_over.wait(_LAST_COMMIT_S)
 
     def _hand_over(self, task: Callable[[], None]) -> None:
         self._tasks.append(task)
@@ -159,10 +173,12 @@ class Keeper:
     def _obey(self, answer: KeepAnswer, files: list[int]) -> None:
         if not answer:
             self._wake_read.recv(64)
-        elif self._status["stage"] == "OFF":
             return
-        elif "take" in answer and self._buffers:
-            self._order = answer["take"], self._buffers[answer["take"]["buffer"]]
+        self._end_order()
+        if self._status["stage"] == "OFF":
+            return
+        if "take" in answer and self._buffers:
+            self._order = _Order(answer["take"], self._buffers[answer["take"]["buffer"]], self._order_is_over)
         elif "take" in answer:
             self._tell({"answered": answer["take"]["id"], "late": False})
         elif "room" in answer:
@@ -172,8 +188,12 @@ class Keeper:
         elif "stop" in answer:
             self._turn_off("")
 
+    def _end_order(self) -> None:
+        self._order_is_over.set()
+        self._order_is_over = threading.Event()
+
     def _prepare(self, files: list[int], size: int) -> None:
-        buffers = [Buffer(file, size) for file in files]
+        buffers = [Buffer.of_file(file, size) for file in files]
         with cores.spread(size, beside_training=True):
             for buffer in buffers:
                 buffer.touch(lambda: not self._closing)
@@ -190,8 +210,9 @@ class Keeper:
             if take is None or snapshot.buffer is None or snapshot.size() > snapshot.buffer.size:
                 self._ask_for_room(snapshot)
             else:
-                checksum = snapshot.finish(snapshot.buffer)
-                self._seal(take, snapshot.size(), checksum)
+                checksum, parts = snapshot.finish(snapshot.buffer)
+                sealed = Sealed(id=take["id"], step=take["step"], size=snapshot.size(), checksum=checksum)
+                self._seal({**sealed, "world_size": self._world_size, "parts": parts})
                 self._note_cost(snapshot.cost)
             self._failures = 0
         except VoidError:
@@ -203,12 +224,12 @@ class Keeper:
             return
         self._answer(take, trouble)
 
-    def _seal(self, take: Take, size: int, checksum: int) -> None:
+    def _seal(self, sealed: Sealed) -> None:
         # Once a collective is aborted, the copies that were queued behind it complete, and hold garbage.
         if self._monitor.fenced or c10d.has_backend_error():
             raise PoisonError("a collective has failed")
         if self._link:
-            self._link.send({"sealed": {"id": take["id"], "step": take["step"], "size": size, "checksum": checksum}})
+            self._link.send({"sealed": sealed})
 
     def _ask_for_room(self, snapshot: Snapshot) -> None:
         self._drop_buffers()
@@ -217,8 +238,7 @@ class Keeper:
         size += whole_blocks(max(int(size * _SPARE_SHARE), size - snapshot.layout.size))
         self._tell({"stage": "PREPARING"})
         if self._link:
-            free = max(min(limit.free for limit in memory.limits()), 0)
-            self._link.send({"wants": {"size": size, "free": free}})
+            self._link.send({"wants": {"size": size, "free": memory.free_bytes()}})
 
     def _note_cost(self, cost: Cost) -> None:
         """One snapshot late, since the script's stream may not have come to its wait for this one yet."""
@@ -246,6 +266,7 @@ class Keeper:
 
     def _drop_buffers(self) -> None:
         self._buffers, self._order, self._must_measure = [], None, False
+        self._end_order()
 
     def _tell(self, news: Status) -> None:
         self._status.update(news)

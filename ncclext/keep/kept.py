@@ -1,12 +1,13 @@
-"""`keep()` and what it returns. Every worker loads this file, so it imports torch only when it is called."""
+"""`keep()`, `load_kept()` and what they return. Every worker loads this file, so only a call imports torch."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import operator
+import os
 import time
-from typing import TYPE_CHECKING, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from nccl_supervisor.ncclext.runtime import current
 
@@ -23,10 +24,11 @@ _has_been_called = False
 class Kept:
     """The script's count of whole steps, and its way to say that another one is."""
 
-    def __init__(self, state: State, keeper: Keeper | None, restored_step: int | None) -> None:
+    def __init__(self, state: State, keeper: Keeper | None, restored_step: int | None, resized: bool = False) -> None:
         self._state = state
         self._keeper = keeper
         self._restored = restored_step is not None
+        self._resized = resized
         self._step = restored_step or 0
         self._committed = restored_step
         self._commit_times: collections.deque[float] = collections.deque(maxlen=_TIMED_COMMITS)
@@ -35,6 +37,11 @@ class Kept:
     def restored(self) -> bool:
         """True if the objects now hold an earlier attempt's state. The same on every rank."""
         return self._restored
+
+    @property
+    def resized(self) -> bool:
+        """True if that state was kept by another number of ranks. What was a rank's own has then not been restored."""
+        return self._resized
 
     @property
     def step(self) -> int:
@@ -66,6 +73,26 @@ class Kept:
         keeper.count(self._step, (times[-1] - times[0]) / max(len(times) - 1, 1))
         if resumable:
             keeper.take_if_due(self._state, self._step)
+
+
+class KeptState(dict[str, Any]):
+    """The state of each value that a script gave to `keep()`, by its name."""
+
+    step: int  # The steps that had been committed.
+
+
+def load_kept(folder: str | os.PathLike[str], *, rank: int = 0) -> KeptState:
+    """The newest step in a --keep-dir, on the CPU, with sharded tensors made whole. It needs no process group.
+
+    What differs from rank to rank and is no DTensor is that of `rank`. A damaged step is passed over with a warning.
+    Raises FileNotFoundError if the folder holds no step, and ValueError if none can be read.
+    """
+    from nccl_supervisor.ncclext.keep import whole
+
+    step, states = whole.load_newest(folder, rank)
+    loaded = KeptState(states)
+    loaded.step = step
+    return loaded
 
 
 def keep(**values: object) -> Kept:
@@ -100,8 +127,8 @@ def keep(**values: object) -> Kept:
         monitor.channel.send({"warning": "keep() keeps nothing, since the agent is of an earlier release. Upgrade it."})
     with without_collector():
         status, loaded = agreement.agree(connected, state, live) if connected else agreement.Outcome({})
-    keeper = Keeper(monitor, connected, status)
+    keeper = Keeper(monitor, connected, status, state.world_size)
     keeper.count(status.get("first_step", 0), 0.0)
     keeper.start(to_free=loaded)
     state.guard_optimizers()
-    return Kept(state, keeper, status.get("first_step"))
+    return Kept(state, keeper, status.get("first_step"), status.get("resized", False))

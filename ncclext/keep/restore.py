@@ -1,43 +1,30 @@
-"""Checks a snapshot against the script's objects without changing any, and then loads it."""
+"""Checks a rank's own snapshot against the script's objects without changing any, and then loads it."""
 
 from __future__ import annotations
 
 import itertools
-import shlex
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from nccl_supervisor.ncclext.keep import cores, dtensors, tree, upload
-from nccl_supervisor.ncclext.keep.buffer import Buffer
-from nccl_supervisor.ncclext.keep.layout import Place, StoredLayout, dense_stride
+from nccl_supervisor.ncclext.keep.layout import Place, dense_stride
 from nccl_supervisor.ncclext.keep.state import State, plain_mode
+from nccl_supervisor.ncclext.keep.stored import MismatchError, StoredRank
+from nccl_supervisor.ncclext.keep.tree import Path
 from nccl_supervisor.ncclext.keep.values import tensor_text
-from nccl_supervisor.ncclext.shared.keep_messages import Sealed
-
-Path = tuple[object, ...]
-
-
-class MismatchError(Exception):
-    """The snapshot is not one that this script can take up."""
 
 
 class CheckedSnapshot:
-    """A snapshot that fits, with the script's tensors that it will go into."""
+    """This rank's own snapshot, which fits, with the script's tensors that it will go into."""
 
-    def __init__(self, sealed: Sealed, file: int, state: State, live: tree.Parts) -> None:
-        self.sealed = sealed
-        self.buffer = Buffer(file, sealed["size"])
+    def __init__(self, stored: StoredRank, state: State, live: tree.Parts) -> None:
+        self.buffer, self._layout, self._leaves = stored.buffer, stored.layout, stored.layout.leaves
+        self._plains, self._masks = stored.plains, stored.masks
         self._state = state
-        with cores.spread(sealed["size"], beside_training=False):
-            if self.buffer.checksum(sealed["size"]) != sealed["checksum"]:
-                raise MismatchError("the kept state does not match its checksum")
-        description, plains = self.buffer.read_rest()
-        self._layout = StoredLayout(description)
-        self._plains, self._masks = tree.from_bytes(plains)
-        _compare_facts(self._layout.facts, state.facts())
-        self._leaves = list(tree.tensor_paths(self._layout.skeleton))
+        if (then := self._layout.facts["place"]) != (now := state.facts()["place"]):
+            raise MismatchError(f"the state was kept as {then}, and this is {now}")
+        compare_signatures(stored, state)
         self._live = dict(zip(tree.tensor_paths(live.skeleton), live.tensors, strict=True))
         parameters = (parameter for value in state.values.values() for parameter in value.parameters())
         self._shardings = dtensors.Shardings([*live.dtensors, *parameters] if any(s for _, s in self._leaves) else ())
@@ -59,22 +46,17 @@ class CheckedSnapshot:
     def _compare_tensors(self) -> None:
         places = (self._layout.places[first] for first in self._layout.first_uses)
         kept = dict(zip(self._leaves, places, strict=True))
-        then, now = self._fixed_tensors(kept), self._fixed_tensors(self._live)
-        for name in {**now, **then}:
-            if then.get(name) != now.get(name):
-                raise MismatchError(f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}")
-        for (path, sharding), place in kept.items():
+        compare_fixed(_described(kept), _described(self._live), self._state)
+        for path, sharding in kept:
             if sharding and (lacking := self._shardings.lacks(sharding)):
                 raise MismatchError(f"{tree.name_of(path)} was sharded as {lacking}, and no parameter is")
-            if place.device.type == "cuda" and place.device.index >= torch.cuda.device_count():
-                raise MismatchError(f"{tree.name_of(path)} was on {place.device}, which is gone")
-
-    def _fixed_tensors(self, tensors: Mapping[tuple[Path, str], Place | torch.Tensor]) -> dict[str, str]:
-        return {
-            tree.name_of(path): f"{tensor_text(tensor.shape, tensor.dtype)} {sharding}".strip()
-            for (path, sharding), tensor in tensors.items()
-            if self._state.values[str(path[0])].is_fixed and "_extra_state" not in tree.name_of(path)
-        }
+        # The rank may have another GPU now. Where the script has the same tensor, that shows which.
+        moves = ((place.device, self._live[leaf].device) for leaf, place in kept.items() if leaf in self._live)
+        self._devices = {then: now for then, now in moves if then.type == "cuda"}
+        for (path, _), place in kept.items():
+            device = self._devices.get(place.device, place.device)
+            if device.type == "cuda" and device.index >= torch.cuda.device_count():
+                raise MismatchError(f"{tree.name_of(path)} was on {device}, which is gone")
 
     def _targets(self) -> dict[int, torch.Tensor]:
         """The script's own tensors where it has them, since the GPU may have no room for a second model."""
@@ -92,7 +74,8 @@ class CheckedSnapshot:
                 targets[first] = own
         for leaf in places.keys() - targets.keys():
             place = places[leaf]
-            targets[leaf] = torch.empty_strided(place.shape, place.stride, dtype=place.dtype, device=place.device)
+            device = self._devices.get(place.device, place.device)
+            targets[leaf] = torch.empty_strided(place.shape, place.stride, dtype=place.dtype, device=device)
         return targets
 
 
@@ -105,13 +88,27 @@ def _can_take(tensor: torch.Tensor, place: Place) -> bool:
     return alike and tensor.stride() == dense_stride(tensor)
 
 
-def _compare_facts(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if then["place"] != now["place"]:
-        raise MismatchError(f"the state was kept as {then['place']}, and this is {now['place']}")
-    if then["command"] != now["command"]:
-        raise MismatchError(f"the state was kept by another command: {shlex.join(then['command'])}")
-    for name in {**now["signatures"], **then["signatures"]}:
-        signatures = then["signatures"].get(name, ()), now["signatures"].get(name, ())
-        for before, after in itertools.zip_longest(*signatures, fillvalue="absent"):
+def _described(tensors: Mapping[tuple[Path, str], Place | torch.Tensor]) -> dict[Path, str]:
+    def text(tensor: Place | torch.Tensor, sharding: str) -> str:
+        if not sharding:
+            return tensor_text(tensor.shape, tensor.dtype)
+        whole = dtensors.Shard.read(sharding)
+        return f"{tensor_text(tensor.shape, tensor.dtype)} of {whole.shape}, as {whole.sharding}"
+
+    return {path: text(tensor, sharding) for (path, sharding), tensor in tensors.items()}
+
+
+def compare_fixed(then: Mapping[Path, str], now: Mapping[Path, str], state: State) -> None:
+    """Each tensor is given in words. Only those of fixed values count."""
+    for path in {**now, **then}:
+        name = tree.name_of(path)
+        if then.get(path) != now.get(path) and state.values[str(path[0])].is_fixed and "_extra_state" not in name:
+            raise MismatchError(f"{name} was {then.get(path, 'absent')} and is {now.get(path, 'absent')}")
+
+
+def compare_signatures(stored: StoredRank, state: State) -> None:
+    then, now = stored.layout.facts["signatures"], state.facts()["signatures"]
+    for name in {**now, **then}:
+        for before, after in itertools.zip_longest(then.get(name, ()), now.get(name, ()), fillvalue="absent"):
             if before != after:
                 raise MismatchError(f"{name} was {before} and is {after}")

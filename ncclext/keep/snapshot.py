@@ -19,6 +19,7 @@ from nccl_supervisor.ncclext.keep import cores, tree
 from nccl_supervisor.ncclext.keep.buffer import Buffer, snapshot_size
 from nccl_supervisor.ncclext.keep.gpu_copy import LateCopy, StepGuard, mark
 from nccl_supervisor.ncclext.keep.layout import Entry, Layout, flat
+from nccl_supervisor.ncclext.shared.keep_messages import Part
 
 _LATE_COPY_S = 0.0015  # What events cannot show: a script's `.item()` queues behind a batch, and we take the GIL.
 
@@ -107,21 +108,21 @@ class Snapshot:
             self.cost.seconds += time.thread_time() - began
         return snapshot_size(self.layout, self._plains)
 
-    def finish(self, buffer: Buffer) -> int:
-        """Returns the checksum."""
+    def finish(self, buffer: Buffer) -> tuple[int, list[Part]]:
+        """Returns the checksum and the parts."""
         with cores.spread(self.layout.size, beside_training=True):
             was_there = [entry for entry, key in self._frozen.items() if key in self._sums]
             sums = zip(was_there, self._live_sums(was_there), strict=True)
             self._void_if_any([entry.name for entry, total in sums if total != self._sums[self._frozen[entry]]])
             self._refuse_poison(buffer)
             unchanged = self.layout.frozen_size if len(was_there) == len(self._frozen) else 0
-            checksum = buffer.checksum(buffer.write_rest(self.layout, self._plains), unchanged)
+            finished = buffer.finish(self.layout, self._plains, unchanged)
             views = buffer.views(self.layout)
             buffer.frozen = {
                 key: self._sums[key] if key in self._sums else int(_word_sum(views[entry.leaf]))
                 for entry, key in self._frozen.items()
             }
-        return checksum
+        return finished
 
     def _live_sums(self, entries: Sequence[Entry]) -> list[int]:
         with torch.cuda.stream(self._stream):

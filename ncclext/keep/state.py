@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,7 @@ from nccl_supervisor.ncclext.keep.layout import Form, Layout, Role, dense_stride
 from nccl_supervisor.ncclext.keep.snapshot import Lessons, Snapshot
 from nccl_supervisor.ncclext.keep.values import GlobalGenerators, Value, value_of
 
-_GENERATORS = "(random state)"
+GENERATORS = "(random state)"
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LEAST_FROZEN_BYTES = 1 << 16  # A smaller one is sooner copied than checked.
 
@@ -53,10 +54,10 @@ class State:
             with _naming(name):
                 if target is not None:
                     self.values[name] = value_of(target)
-        self.values[_GENERATORS] = GlobalGenerators()
+        self.values[GENERATORS] = GlobalGenerators()
         self.lessons = Lessons()
         self._command = list(sys.argv)
-        self._place = _place_in_world()
+        self.rank, self.world_size = _place_in_world()
         self._guard = StepGuard()
         self._layout: Layout | None = None
         self._layout_knew: object = None
@@ -64,8 +65,9 @@ class State:
 
     def facts(self) -> dict[str, Any]:
         """A snapshot is restored only where these are the same."""
-        signatures = {name: value.signature() for name, value in self.values.items() if name != _GENERATORS}
-        return {"place": self._place, "command": self._command, "signatures": signatures}
+        signatures = {name: value.signature() for name, value in self.values.items() if name != GENERATORS}
+        place = f"rank {self.rank} of {self.world_size}"
+        return {"place": place, "command": self._command, "signatures": signatures}
 
     def read_checked(self) -> tree.Parts:
         """Of the values that can be read before the first step. Raises UnkeepableError."""
@@ -156,6 +158,7 @@ class _Roles:
         is_guarded = is_float and self._can_wait.get(address, False) if is_weight else path[0] in self._guarded
         return Role(
             is_weight=is_weight,
+            is_optimizer_state=is_optimizer_state,
             must_be_finite=is_float and (is_weight or is_optimizer_state) and name not in (self._lessons.masks or ()),
             can_wait=tensor.is_cuda and is_watchable and is_guarded,
         )
@@ -183,8 +186,8 @@ def _read_alone(value: Value) -> object:
     return state
 
 
-def _place_in_world() -> str:
-    distributed = torch.distributed
-    return (
-        f"rank {distributed.get_rank()} of {distributed.get_world_size()}" if c10d.has_default_group() else "no group"
-    )
+def _place_in_world() -> tuple[int, int]:
+    if c10d.has_default_group():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(world_size)) if rank.isdecimal() and world_size.isdecimal() else (0, 1)

@@ -19,6 +19,7 @@ from nccl_supervisor.ncclext.keep import dtensors
 # A leaf's letter, or a kind, what else is needed to build it, and its children.
 Skeleton = str | tuple[str, Any, tuple["Skeleton", ...]]
 TENSOR, _PLAIN = "t", "p"
+Path = tuple[object, ...]  # The keys that lead to a leaf.
 
 _STRIDED = torch.strided
 _TENSOR_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
@@ -149,7 +150,7 @@ def with_shared_nodes(skeleton: Skeleton, known: dict[str, Skeleton] | None = No
     return kind, detail, tuple(with_shared_nodes(child, known) for child in children)
 
 
-def tensor_paths(skeleton: Skeleton, path: tuple[object, ...] = ()) -> Iterator[tuple[tuple[object, ...], str]]:
+def tensor_paths(skeleton: Skeleton, path: Path = ()) -> Iterator[tuple[Path, str]]:
     """For each tensor: the keys that lead to it, and how it is sharded. Raises if a key cannot be kept."""
     if skeleton == TENSOR:
         yield path, ""
@@ -158,11 +159,22 @@ def tensor_paths(skeleton: Skeleton, path: tuple[object, ...] = ()) -> Iterator[
         if kind in ("dtensor", "numpy") and children == (TENSOR,):
             yield path, detail if kind == "dtensor" else ""
             return
-        keys = detail[0] if kind in (*_MAPPINGS.values(), "default") else range(len(children))
-        for key, child in zip(keys, children, strict=True):
+        for key, child in _keyed(kind, detail, children):
             if not _is_plain_key(key):
                 raise UnkeepableError(f"one of its keys is of type {type(key).__name__}. Use strings or numbers", path)
             yield from tensor_paths(child, (*path, key))
+
+
+def plain_paths(skeleton: Skeleton, path: Path = ()) -> Iterator[Path]:
+    if skeleton == _PLAIN:
+        yield path
+    elif not isinstance(skeleton, str):
+        for key, child in _keyed(*skeleton):
+            yield from plain_paths(child, (*path, key))
+
+
+def _keyed(kind: str, detail: Any, children: tuple[Skeleton, ...]) -> Iterable[tuple[object, Skeleton]]:
+    return zip(detail[0], children, strict=True) if kind in (*_MAPPINGS.values(), "default") else enumerate(children)
 
 
 def _is_plain_key(key: object) -> bool:

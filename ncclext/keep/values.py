@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import collections
+import enum
 import functools
 import random
 import sys
@@ -18,6 +19,14 @@ from nccl_supervisor.ncclext.keep.tree import UnkeepableError
 _UNSHARED_REFERENCES = 2  # An attribute, and the argument of `getrefcount`.
 
 
+class WhenResized(enum.Enum):
+    """Whether a value is restored from a state that another number of ranks has kept."""
+
+    ALWAYS = enum.auto()
+    IF_ALIKE = enum.auto()  # If those ranks had the same.
+    NEVER = enum.auto()
+
+
 class Value:
     """Anything with `state_dict` and `load_state_dict`, and the base of the other kinds."""
 
@@ -26,6 +35,7 @@ class Value:
     may_borrow_tensors = False  # Some may be another value's for now, as in `{"best": model.state_dict()}`.
     is_read_early = True  # Reading it before the first step changes nothing.
     is_loaded_last = False  # Loading other values may draw from it.
+    when_resized = WhenResized.IF_ALIKE
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -55,6 +65,7 @@ class Module(Value):
     """A model, wrapped or not."""
 
     is_fixed = is_filled_in_place = True
+    when_resized = WhenResized.ALWAYS
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
@@ -74,6 +85,7 @@ class Optimizer(Value):
     """A torch optimizer. A fresh one has no state yet, so it is told by its parameters."""
 
     is_filled_in_place = True
+    when_resized = WhenResized.ALWAYS
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
@@ -104,6 +116,7 @@ class Loader(Value):
     """A data loader that knows its position, such as torchdata's StatefulDataLoader."""
 
     is_read_early = False  # That would start its iterator, which draws from torch's generator.
+    when_resized = WhenResized.NEVER
 
     def __init__(self, target: Any) -> None:
         super().__init__(target)
@@ -168,6 +181,7 @@ class Generator(Value):
     """A source of random numbers, of torch, NumPy or Python."""
 
     is_loaded_last = True
+    when_resized = WhenResized.NEVER
 
     def __init__(self, target: Any, read: Callable[[], object], load: Callable[[Any], object]) -> None:
         super().__init__(target)
@@ -184,6 +198,7 @@ class GlobalGenerators(Value):
     """Those of Python, NumPy, torch and the GPUs, which are kept without being named."""
 
     is_loaded_last = True
+    when_resized = WhenResized.NEVER
 
     def __init__(self) -> None:
         super().__init__(None)

@@ -6,7 +6,9 @@ and never reads the state itself.
 
 from __future__ import annotations
 
-from typing import TypedDict
+import re
+from collections.abc import Iterable
+from typing import Any, TypedDict
 
 FIRST_VERSION = 3
 
@@ -14,10 +16,30 @@ FIRST_VERSION = 3
 COUNTER_BYTES = 16
 
 # How many files come with each key of a KeepAnswer.
-FILES = {"holds": 1, "check": 1, "room": 2}
+FILES = {"holds": 1, "check": 1, "room": 2, "part": 1}
+
+BLOCK_BYTES = 1 << 16  # In a buffer, each part begins at a multiple of this, and zeros fill the gaps.
+MAX_PARTS = 128
+PART_KINDS = ("PRIVATE", "WEIGHTS", "SHARDS", "OTHER")
 
 
-class Sealed(TypedDict):
+class Part(TypedDict):
+    """As in proto/v1/keeping.proto."""
+
+    kind: str
+    name: str
+    size: int
+    digest: str
+
+
+class _Movable(TypedDict, total=False):
+    """Workers and agents of earlier releases leave these out."""
+
+    world_size: int
+    parts: list[Part]
+
+
+class Sealed(_Movable):
     """A complete snapshot in one of the rank's two buffers."""
 
     id: int  # That of the order which asked for it.
@@ -26,12 +48,32 @@ class Sealed(TypedDict):
     checksum: int
 
 
-class Take(TypedDict):
+class _MayBeLast(TypedDict, total=False):
+    is_last: bool  # Stay in that commit until the next line.
+
+
+class Take(_MayBeLast):
     """The order to take a snapshot at the first resumable commit from `step` on."""
 
     id: int
     step: int
     buffer: int
+
+
+class PartInFile(TypedDict):
+    """Where a part lies in the file that comes with it."""
+
+    digest: str
+    offset: int
+
+
+class Elsewhere(TypedDict, total=False):
+    """A snapshot that is not in the rank's own buffers. It has `folder` or `ranks`."""
+
+    id: int
+    step: int
+    folder: str  # The --keep-dir.
+    ranks: list[list[Part]]  # Of a few ranks of a world of another size. A `part` has come for each part that is here.
 
 
 class Wants(TypedDict):
@@ -47,7 +89,10 @@ class Status(TypedDict, total=False):
     stage: str
     checked: int
     refusal: str
+    refused: int
     restored: bool
+    resized: bool
+    from_keep_dir: bool
     answered: int
     late: bool
     trouble: str
@@ -65,12 +110,36 @@ class KeepNews(TypedDict, total=False):
 
 
 class KeepAnswer(TypedDict, total=False):
-    """One line from an agent, with one of these keys."""
+    """One line from an agent, with one of these keys. `others_follow` may come beside either kind of check."""
 
-    holds: bool  # The first line, with the counter. Whether there is a snapshot that may be restored.
+    holds: bool  # The first line, with the counter. Whether there may be a snapshot to restore.
+    wait: bool  # The agent is still fetching one.
+    part: PartInFile
     check: Sealed  # With its buffer.
+    check_elsewhere: Elsewhere
+    others_follow: bool
     restore: int  # The snapshot to load, or 0.
     room: int  # With both buffers: the size of each.
     no_room: str
     take: Take
+    go_on: bool  # From the commit of a last snapshot.
     stop: bool
+
+
+def whole_blocks(size: int) -> int:
+    return -(-size // BLOCK_BYTES) * BLOCK_BYTES
+
+
+def offsets(sizes: Iterable[int]) -> list[int]:
+    """Where parts of these sizes begin in a buffer, and where the last one ends."""
+    found = [0]
+    for size in sizes:
+        found.append(found[-1] + whole_blocks(size))
+    return found
+
+
+def checked_part(part: Any) -> Part:
+    """Its digest becomes part of a file's name."""
+    if part["kind"] not in PART_KINDS or not re.fullmatch("[0-9a-f]{32}", part["digest"]) or int(part["size"]) <= 0:
+        raise ValueError("a part's kind, digest or size is malformed")
+    return Part(kind=part["kind"], name=str(part["name"]), size=int(part["size"]), digest=part["digest"])

@@ -16,6 +16,10 @@ class Limit(NamedTuple):
     total: int
 
 
+def free_bytes() -> int:
+    return max(min(limit.free for limit in limits()), 0)
+
+
 def limits() -> Iterator[Limit]:
     with open("/proc/meminfo") as file:
         kibibytes = {name: int(count) for name, count, *_ in map(str.split, file)}

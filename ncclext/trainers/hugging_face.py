@@ -50,6 +50,7 @@ class _Rest(values.Value):
     """The scheduler, the scaler, the callbacks, and the Trainer's own state. It holds a restored state back."""
 
     is_read_early = False
+    when_resized = values.WhenResized.ALWAYS
     held: Any = None
 
     def __init__(self, trainer: Any) -> None:

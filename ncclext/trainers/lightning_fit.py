@@ -30,6 +30,8 @@ def callback(further: Mapping[str, object]) -> Any:
 class _Position(values.Value):
     """The loop's counters, the data's position and the generators, as they were at the end of the last batch."""
 
+    when_resized = values.WhenResized.ALWAYS  # As from a checkpoint, which has those of one rank.
+
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)
         self._generators = values.GlobalGenerators()
@@ -92,6 +94,8 @@ class _Position(values.Value):
 
 class _Extras(values.Value):
     """What the callbacks, the data module and the precision plug-in have, and what the hooks add to a checkpoint."""
+
+    when_resized = values.WhenResized.ALWAYS
 
     def __init__(self, trainer: Any) -> None:
         super().__init__(trainer)

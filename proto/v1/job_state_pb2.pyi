@@ -211,6 +211,9 @@ class KeptPast(google.protobuf.message.Message):
     REACHED_STEP_FIELD_NUMBER: builtins.int
     STEP_S_FIELD_NUMBER: builtins.int
     FAULT_FIELD_NUMBER: builtins.int
+    KEEP_DIR_BANNED_UP_TO_FIELD_NUMBER: builtins.int
+    RETIRED_UP_TO_FIELD_NUMBER: builtins.int
+    SUPERSEDED_BELOW_FIELD_NUMBER: builtins.int
     banned_up_to: builtins.int
     """No snapshot with this id or a lower one is restored, and why."""
     ban: global___KeptPast.Ban.ValueType
@@ -219,6 +222,11 @@ class KeptPast(google.protobuf.message.Message):
     step_s: builtins.float
     fault: builtins.str
     """Tells the fault that ended the last attempt from other faults. Empty if there was none, or a machine was to blame."""
+    keep_dir_banned_up_to: builtins.int
+    """Like `banned_up_to`, for the steps in --keep-dir. Those that are retired are banned for later launches too."""
+    retired_up_to: builtins.int
+    superseded_below: builtins.int
+    """A snapshot with a lower id belongs to work that the job has since gone back on, or left far behind."""
     def __init__(
         self,
         *,
@@ -227,9 +235,12 @@ class KeptPast(google.protobuf.message.Message):
         reached_step: builtins.int | None = ...,
         step_s: builtins.float = ...,
         fault: builtins.str = ...,
+        keep_dir_banned_up_to: builtins.int = ...,
+        retired_up_to: builtins.int = ...,
+        superseded_below: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_reached_step", b"_reached_step", "reached_step", b"reached_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reached_step", b"_reached_step", "ban", b"ban", "banned_up_to", b"banned_up_to", "fault", b"fault", "reached_step", b"reached_step", "step_s", b"step_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_reached_step", b"_reached_step", "ban", b"ban", "banned_up_to", b"banned_up_to", "fault", b"fault", "keep_dir_banned_up_to", b"keep_dir_banned_up_to", "reached_step", b"reached_step", "retired_up_to", b"retired_up_to", "step_s", b"step_s", "superseded_below", b"superseded_below"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_reached_step", b"_reached_step"]) -> typing.Literal["reached_step"] | None: ...
 
 global___KeptPast = KeptPast

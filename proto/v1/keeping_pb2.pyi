@@ -23,6 +23,58 @@ else:
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
+class Part(google.protobuf.message.Message):
+    """A piece of a snapshot, which is one safetensors file. Parts with the same digest can stand in for each other."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Part._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        PRIVATE: Part._Kind.ValueType  # 0
+        """All that is small, such as generators, buffers and plain values. Each snapshot has one, as its last part."""
+        WEIGHTS: Part._Kind.ValueType  # 1
+        """Whole weights, or an optimizer's state of them."""
+        SHARDS: Part._Kind.ValueType  # 2
+        """Pieces of DTensors."""
+        OTHER: Part._Kind.ValueType  # 3
+        """Other large tensors."""
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    PRIVATE: Part.Kind.ValueType  # 0
+    """All that is small, such as generators, buffers and plain values. Each snapshot has one, as its last part."""
+    WEIGHTS: Part.Kind.ValueType  # 1
+    """Whole weights, or an optimizer's state of them."""
+    SHARDS: Part.Kind.ValueType  # 2
+    """Pieces of DTensors."""
+    OTHER: Part.Kind.ValueType  # 3
+    """Other large tensors."""
+
+    KIND_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    kind: global___Part.Kind.ValueType
+    name: builtins.str
+    """The name under which the script keeps the value."""
+    size: builtins.int
+    digest: builtins.str
+    def __init__(
+        self,
+        *,
+        kind: global___Part.Kind.ValueType = ...,
+        name: builtins.str = ...,
+        size: builtins.int = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "kind", b"kind", "name", b"name", "size", b"size"]) -> None: ...
+
+global___Part = Part
+
+@typing.final
 class Snapshot(google.protobuf.message.Message):
     """One rank's state at one step, complete and checked."""
 
@@ -30,8 +82,157 @@ class Snapshot(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
+    CHECKSUM_FIELD_NUMBER: builtins.int
     id: builtins.int
     """That of the order which asked for it, so the same on every rank. A step may come again in a later attempt."""
+    step: builtins.int
+    world_size: builtins.int
+    """A worker or agent of an earlier release gives none of the rest, and then its snapshots cannot leave their node."""
+    checksum: builtins.int
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        step: builtins.int = ...,
+        world_size: builtins.int = ...,
+        parts: collections.abc.Iterable[global___Part] | None = ...,
+        checksum: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "id", b"id", "parts", b"parts", "step", b"step", "world_size", b"world_size"]) -> None: ...
+
+global___Snapshot = Snapshot
+
+@typing.final
+class Holding(google.protobuf.message.Message):
+    """A snapshot that is on a node, for whichever rank."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    ONLY_PRIVATE_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    only_private: builtins.bool
+    """Only its private part is there."""
+    @property
+    def snapshot(self) -> global___Snapshot: ...
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        snapshot: global___Snapshot | None = ...,
+        only_private: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["only_private", b"only_private", "rank", b"rank", "snapshot", b"snapshot"]) -> None: ...
+
+global___Holding = Holding
+
+@typing.final
+class Peer(google.protobuf.message.Message):
+    """Where an agent serves the parts that it holds."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    CERTIFICATE_FIELD_NUMBER: builtins.int
+    agent: builtins.str
+    node: builtins.str
+    host: builtins.str
+    port: builtins.int
+    certificate: builtins.bytes
+    """If the job uses TLS: the one certificate to trust for this agent, as PEM."""
+    def __init__(
+        self,
+        *,
+        agent: builtins.str = ...,
+        node: builtins.str = ...,
+        host: builtins.str = ...,
+        port: builtins.int = ...,
+        certificate: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "certificate", b"certificate", "host", b"host", "node", b"node", "port", b"port"]) -> None: ...
+
+global___Peer = Peer
+
+@typing.final
+class NodeKeeping(google.protobuf.message.Message):
+    """What a node holds. It is sent at the end of each attempt and while state is fetched, and is stale at other times."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: builtins.int
+    HOLDINGS_FIELD_NUMBER: builtins.int
+    DONE_ORDER_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    FAILED_AGENT_FIELD_NUMBER: builtins.int
+    done_order: builtins.int
+    """The last CHECK for which it has fetched parts. If that failed: why, and the agent that failed it if one did."""
+    failure: builtins.str
+    failed_agent: builtins.str
+    @property
+    def peer(self) -> global___Peer:
+        """Absent if no other node can reach it."""
+
+    @property
+    def holdings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holding]: ...
+    def __init__(
+        self,
+        *,
+        peer: global___Peer | None = ...,
+        holdings: collections.abc.Iterable[global___Holding] | None = ...,
+        done_order: builtins.int = ...,
+        failure: builtins.str = ...,
+        failed_agent: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["peer", b"peer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["done_order", b"done_order", "failed_agent", b"failed_agent", "failure", b"failure", "holdings", b"holdings", "peer", b"peer"]) -> None: ...
+
+global___NodeKeeping = NodeKeeping
+
+@typing.final
+class PeerRequest(google.protobuf.message.Message):
+    """What one agent asks of another."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GET_FIELD_NUMBER: builtins.int
+    PUT_FIELD_NUMBER: builtins.int
+    get: builtins.str
+    """Send the part with this digest."""
+    @property
+    def put(self) -> global___Holding:
+        """Hold this snapshot's private part, which follows."""
+
+    def __init__(
+        self,
+        *,
+        get: builtins.str = ...,
+        put: global___Holding | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["get", b"get", "kind", b"kind", "put", b"put"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["get", b"get", "kind", b"kind", "put", b"put"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["get", "put"] | None: ...
+
+global___PeerRequest = PeerRequest
+
+@typing.final
+class WrittenStep(google.protobuf.message.Message):
+    """A complete step in --keep-dir."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """From the same series as the ids of orders and snapshots."""
     step: builtins.int
     def __init__(
         self,
@@ -41,7 +242,7 @@ class Snapshot(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["id", b"id", "step", b"step"]) -> None: ...
 
-global___Snapshot = Snapshot
+global___WrittenStep = WrittenStep
 
 @typing.final
 class RankKeeping(google.protobuf.message.Message):
@@ -89,6 +290,11 @@ class RankKeeping(google.protobuf.message.Message):
     SINCE_COMMIT_S_FIELD_NUMBER: builtins.int
     COST_S_FIELD_NUMBER: builtins.int
     BYTES_FIELD_NUMBER: builtins.int
+    REFUSED_FIELD_NUMBER: builtins.int
+    COPYING_FIELD_NUMBER: builtins.int
+    RESIZED_FIELD_NUMBER: builtins.int
+    FROM_KEEP_DIR_FIELD_NUMBER: builtins.int
+    UNLOADABLE_FIELD_NUMBER: builtins.int
     stage: global___RankKeeping.Stage.ValueType
     order: builtins.int
     """The id of the last KeepOrder that its node has taken."""
@@ -115,6 +321,15 @@ class RankKeeping(google.protobuf.message.Message):
     """How long a snapshot holds up its training. 0 until that is known."""
     bytes: builtins.int
     """The size of its two buffers together."""
+    refused: builtins.int
+    """The last snapshot that it could not restore, though it waits for another CHECK. `refusal` says why."""
+    copying: builtins.bool
+    """The private part of its newest snapshot is on its way to the neighbour."""
+    resized: builtins.bool
+    """What it has restored was kept by another number of ranks, or came from --keep-dir."""
+    from_keep_dir: builtins.bool
+    unloadable: builtins.bool
+    """The script's objects would not take the snapshot, though it had passed the check."""
     @property
     def held(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Snapshot]:
         """What its node holds for it: at most two."""
@@ -137,16 +352,21 @@ class RankKeeping(google.protobuf.message.Message):
         since_commit_s: builtins.float = ...,
         cost_s: builtins.float = ...,
         bytes: builtins.int = ...,
+        refused: builtins.int = ...,
+        copying: builtins.bool = ...,
+        resized: builtins.bool = ...,
+        from_keep_dir: builtins.bool = ...,
+        unloadable: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_first_step", b"_first_step", "first_step", b"first_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_first_step", b"_first_step", "answered", b"answered", "bytes", b"bytes", "checked", b"checked", "cost_s", b"cost_s", "first_step", b"first_step", "held", b"held", "late", b"late", "order", b"order", "refusal", b"refusal", "restored", b"restored", "since_commit_s", b"since_commit_s", "stage", b"stage", "step", b"step", "step_s", b"step_s", "trouble", b"trouble"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_first_step", b"_first_step", "answered", b"answered", "bytes", b"bytes", "checked", b"checked", "copying", b"copying", "cost_s", b"cost_s", "first_step", b"first_step", "from_keep_dir", b"from_keep_dir", "held", b"held", "late", b"late", "order", b"order", "refusal", b"refusal", "refused", b"refused", "resized", b"resized", "restored", b"restored", "since_commit_s", b"since_commit_s", "stage", b"stage", "step", b"step", "step_s", b"step_s", "trouble", b"trouble", "unloadable", b"unloadable"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_first_step", b"_first_step"]) -> typing.Literal["first_step"] | None: ...
 
 global___RankKeeping = RankKeeping
 
 @typing.final
 class KeepOrder(google.protobuf.message.Message):
-    """For every rank of the attempt. It replaces the one before it."""
+    """For every rank of the attempt. It replaces the one before it. Some fields differ from node to node."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -179,11 +399,38 @@ class KeepOrder(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
+    OTHERS_FOLLOW_FIELD_NUMBER: builtins.int
+    FROM_KEEP_DIR_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
+    RESIZED_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    NEIGHBOUR_FIELD_NUMBER: builtins.int
+    IS_LAST_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Higher than that of any earlier order of the job."""
     kind: global___KeepOrder.Kind.ValueType
     snapshot: builtins.int
     step: builtins.int
+    others_follow: builtins.bool
+    """With CHECK: if you could not, wait for the next order."""
+    from_keep_dir: builtins.bool
+    """With CHECK and RESTORE: `snapshot` and `step` are those of a WrittenStep."""
+    resized: builtins.bool
+    """With CHECK: the world size has changed. Each rank then takes the first of `wanted`, and compares it with the others."""
+    is_last: builtins.bool
+    """With TAKE: the attempt is about to end, so stay in that commit until the next order."""
+    @property
+    def wanted(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Holding]:
+        """With CHECK: the snapshots that this node must first put together for its ranks."""
+
+    @property
+    def sources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Source]:
+        """With CHECK: where to get the parts that this node lacks."""
+
+    @property
+    def neighbour(self) -> global___Peer:
+        """With TAKE: the node that gets a copy of each private part."""
+
     def __init__(
         self,
         *,
@@ -191,10 +438,39 @@ class KeepOrder(google.protobuf.message.Message):
         kind: global___KeepOrder.Kind.ValueType = ...,
         snapshot: builtins.int = ...,
         step: builtins.int = ...,
+        others_follow: builtins.bool = ...,
+        from_keep_dir: builtins.bool = ...,
+        wanted: collections.abc.Iterable[global___Holding] | None = ...,
+        resized: builtins.bool = ...,
+        sources: collections.abc.Iterable[global___Source] | None = ...,
+        neighbour: global___Peer | None = ...,
+        is_last: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "kind", b"kind", "snapshot", b"snapshot", "step", b"step"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["neighbour", b"neighbour"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["from_keep_dir", b"from_keep_dir", "id", b"id", "is_last", b"is_last", "kind", b"kind", "neighbour", b"neighbour", "others_follow", b"others_follow", "resized", b"resized", "snapshot", b"snapshot", "sources", b"sources", "step", b"step", "wanted", b"wanted"]) -> None: ...
 
 global___KeepOrder = KeepOrder
+
+@typing.final
+class Source(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: builtins.int
+    DIGESTS_FIELD_NUMBER: builtins.int
+    @property
+    def peer(self) -> global___Peer: ...
+    @property
+    def digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        peer: global___Peer | None = ...,
+        digests: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["peer", b"peer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digests", b"digests", "peer", b"peer"]) -> None: ...
+
+global___Source = Source
 
 @typing.final
 class Keeping(google.protobuf.message.Message):
@@ -211,6 +487,8 @@ class Keeping(google.protobuf.message.Message):
     BYTES_FIELD_NUMBER: builtins.int
     TROUBLE_FIELD_NUMBER: builtins.int
     RESUMPTION_FIELD_NUMBER: builtins.int
+    WRITTEN_STEP_FIELD_NUMBER: builtins.int
+    KEEP_DIR_TROUBLE_FIELD_NUMBER: builtins.int
     step: builtins.int
     """Steps committed by the rank that is furthest along."""
     steps_per_s: builtins.float
@@ -226,9 +504,12 @@ class Keeping(google.protobuf.message.Message):
     """Host memory, of all nodes together."""
     trouble: builtins.str
     """Why no newer step is being kept. Empty if all is well."""
+    written_step: builtins.int
+    """The newest step that this supervisor knows to be in --keep-dir, and why the last write failed if it did."""
+    keep_dir_trouble: builtins.str
     @property
     def resumption(self) -> global___Resumption:
-        """Of this attempt, if one came before it."""
+        """Of this attempt, if one came before it or it has resumed from --keep-dir."""
 
     def __init__(
         self,
@@ -242,10 +523,15 @@ class Keeping(google.protobuf.message.Message):
         bytes: builtins.int = ...,
         trouble: builtins.str = ...,
         resumption: global___Resumption | None = ...,
+        written_step: builtins.int | None = ...,
+        keep_dir_trouble: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_kept_step", b"_kept_step", "kept_step", b"kept_step", "resumption", b"resumption"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_kept_step", b"_kept_step", "bytes", b"bytes", "cost_s", b"cost_s", "cost_share", b"cost_share", "every_steps", b"every_steps", "kept_step", b"kept_step", "resumption", b"resumption", "step", b"step", "steps_per_s", b"steps_per_s", "trouble", b"trouble"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_kept_step", b"_kept_step", "_written_step", b"_written_step", "kept_step", b"kept_step", "resumption", b"resumption", "written_step", b"written_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_kept_step", b"_kept_step", "_written_step", b"_written_step", "bytes", b"bytes", "cost_s", b"cost_s", "cost_share", b"cost_share", "every_steps", b"every_steps", "keep_dir_trouble", b"keep_dir_trouble", "kept_step", b"kept_step", "resumption", b"resumption", "step", b"step", "steps_per_s", b"steps_per_s", "trouble", b"trouble", "written_step", b"written_step"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_kept_step", b"_kept_step"]) -> typing.Literal["kept_step"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_written_step", b"_written_step"]) -> typing.Literal["written_step"] | None: ...
 
 global___Keeping = Keeping
 
@@ -260,15 +546,23 @@ class Resumption(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     LOST_STEPS_FIELD_NUMBER: builtins.int
     REPEATED_S_FIELD_NUMBER: builtins.int
+    FROM_KEEP_DIR_FIELD_NUMBER: builtins.int
+    MOVED_FIELD_NUMBER: builtins.int
+    RESIZED_FIELD_NUMBER: builtins.int
     step: builtins.int
     from_memory: builtins.bool
-    """Otherwise the script has set the step, or began at 0."""
+    """Without this or `from_keep_dir`, the script has set the step, or began at 0."""
     reason: builtins.str
     """Why not from memory."""
     lost_steps: builtins.int
     """Steps that had been committed, and are done again."""
     repeated_s: builtins.float
     """How long those had taken."""
+    from_keep_dir: builtins.bool
+    moved: builtins.str
+    """The ranks whose state came from other nodes, and those nodes, in words."""
+    resized: builtins.bool
+    """The state was kept by another number of ranks."""
     def __init__(
         self,
         *,
@@ -277,7 +571,10 @@ class Resumption(google.protobuf.message.Message):
         reason: builtins.str = ...,
         lost_steps: builtins.int = ...,
         repeated_s: builtins.float = ...,
+        from_keep_dir: builtins.bool = ...,
+        moved: builtins.str = ...,
+        resized: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["from_memory", b"from_memory", "lost_steps", b"lost_steps", "reason", b"reason", "repeated_s", b"repeated_s", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["from_keep_dir", b"from_keep_dir", "from_memory", b"from_memory", "lost_steps", b"lost_steps", "moved", b"moved", "reason", b"reason", "repeated_s", b"repeated_s", "resized", b"resized", "step", b"step"]) -> None: ...
 
 global___Resumption = Resumption

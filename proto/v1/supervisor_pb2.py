@@ -12,76 +12,79 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from nccl_supervisor.proto.v1 import keep_dir_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_keep__dir__pb2
 from nccl_supervisor.proto.v1 import keeping_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_keeping__pb2
 from nccl_supervisor.proto.v1 import observation_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_observation__pb2
 from nccl_supervisor.proto.v1 import report_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_report__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)nccl_supervisor/proto/v1/supervisor.proto\x12\x12nccl_supervisor.v1\x1a&nccl_supervisor/proto/v1/keeping.proto\x1a*nccl_supervisor/proto/v1/observation.proto\x1a%nccl_supervisor/proto/v1/report.proto\"\xd6\x02\n\x0c\x41gentMessage\x12\x14\n\x07\x61ttempt\x18\x01 \x01(\rH\x01\x88\x01\x01\x12*\n\x05hello\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.HelloH\x00\x12\x38\n\x0cobservations\x18\x03 \x01(\x0b\x32 .nccl_supervisor.v1.ObservationsH\x00\x12,\n\x06\x66\x65nced\x18\x04 \x01(\x0b\x32\x1a.nccl_supervisor.v1.FencedH\x00\x12*\n\x05ready\x18\x05 \x01(\x0b\x32\x19.nccl_supervisor.v1.ReadyH\x00\x12.\n\x07leaving\x18\x06 \x01(\x0b\x32\x1b.nccl_supervisor.v1.LeavingH\x00\x12,\n\x03ras\x18\x07 \x01(\x0b\x32\x1d.nccl_supervisor.v1.RasAnswerH\x00\x42\x06\n\x04\x62odyB\n\n\x08_attempt\"\x9a\x03\n\x05Hello\x12(\n\x03job\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.JobSpec\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07workers\x18\x04 \x01(\r\x12\x14\n\x0cwants_report\x18\x05 \x01(\x08\x12\x16\n\tnode_rank\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10hosts_supervisor\x18\x07 \x01(\x08\x12\x0e\n\x06joined\x18\x08 \x01(\x08\x12(\n\x05start\x18\t \x01(\x0b\x32\x19.nccl_supervisor.v1.Start\x12&\n\x04plan\x18\n \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12*\n\x06report\x18\x0b \x01(\x0b\x32\x1a.nccl_supervisor.v1.Report\x12\x0f\n\x07sidecar\x18\x0c \x01(\x08\x12\x13\n\x0bkeeps_state\x18\r \x01(\x08\x12,\n\x05state\x18\x0e \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopyB\x0c\n\n_node_rank\"M\n\tStateCopy\x12\x0c\n\x04term\x18\x01 \x01(\x04\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x11\n\tjob_state\x18\x03 \x01(\x0c\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\"\xfb\x02\n\x07JobSpec\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tmin_nodes\x18\x03 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x04 \x01(\r\x12\x1b\n\x0ehang_timeout_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x62usy_timeout_s\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0fstall_timeout_s\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rmax_backoff_s\x18\x08 \x01(\x01\x12\x1a\n\x12shutdown_timeout_s\x18\t \x01(\x01\x12\x11\n\tmax_nodes\x18\n \x01(\r\x12\x16\n\x0enode_timeout_s\x18\x0b \x01(\x01\x12\x16\n\x0ejoin_timeout_s\x18\x0c \x01(\x01\x12\x13\n\x0blast_call_s\x18\r \x01(\x01\x12\x10\n\x08\x65scorted\x18\x0e \x01(\x08\x42\x11\n\x0f_hang_timeout_sB\x11\n\x0f_busy_timeout_sB\x12\n\x10_stall_timeout_s\"\x7f\n\x0cObservations\x12\x32\n\x05ranks\x18\x01 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\x0f\n\x07look_id\x18\x02 \x01(\x04\x12\x0e\n\x06serial\x18\x03 \x01(\x04\x12\x1a\n\x12slowed_by_standbys\x18\x04 \x01(\x08\"\x08\n\x06\x46\x65nced\"\xa8\x01\n\x05Ready\x12*\n\x05store\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x0f\n\x07\x61\x62orted\x18\x02 \x01(\r\x12\x0f\n\x07gave_up\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x62ort_s\x18\x04 \x01(\x01\x12\x16\n\x0erecorder_dumps\x18\x05 \x01(\t\x12(\n\x05offer\x18\x06 \x01(\x0b\x32\x19.nccl_supervisor.v1.Offer\"|\n\x05Offer\x12\x12\n\nfirst_rank\x18\x01 \x01(\r\x12\x0f\n\x07workers\x18\x02 \x01(\r\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12\x12\n\nstore_port\x18\x04 \x01(\r\x12\x10\n\x08restarts\x18\x05 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x06 \x01(\r\"%\n\x07\x41\x64\x64ress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\"b\n\x07Leaving\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05unfit\x18\x03 \x01(\x08\x12\x18\n\x0b\x65xit_status\x18\x04 \x01(\x05H\x00\x88\x01\x01\x42\x0e\n\x0c_exit_status\"\x9b\x05\n\x11SupervisorMessage\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12*\n\x05start\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.StartH\x00\x12/\n\x04look\x18\x03 \x01(\x0b\x32\x1f.nccl_supervisor.v1.LookRequestH\x00\x12*\n\x05\x66\x65nce\x18\x04 \x01(\x0b\x32\x19.nccl_supervisor.v1.FenceH\x00\x12\x30\n\x08teardown\x18\x05 \x01(\x0b\x32\x1c.nccl_supervisor.v1.TeardownH\x00\x12(\n\x04stop\x18\x06 \x01(\x0b\x32\x18.nccl_supervisor.v1.StopH\x00\x12&\n\x03\x65nd\x18\x07 \x01(\x0b\x32\x17.nccl_supervisor.v1.EndH\x00\x12,\n\x06notice\x18\x08 \x01(\x0b\x32\x1a.nccl_supervisor.v1.NoticeH\x00\x12,\n\x06report\x18\t \x01(\x0b\x32\x1a.nccl_supervisor.v1.ReportH\x00\x12.\n\x07welcome\x18\n \x01(\x0b\x32\x1b.nccl_supervisor.v1.WelcomeH\x00\x12\x10\n\x06hold_s\x18\x0c \x01(\x01H\x00\x12-\n\x07\x61sk_ras\x18\r \x01(\x0b\x32\x1a.nccl_supervisor.v1.AskRasH\x00\x12.\n\x05state\x18\x0e \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopyH\x00\x12-\n\x04keep\x18\x10 \x01(\x0b\x32\x1d.nccl_supervisor.v1.KeepOrderH\x00\x12&\n\x04plan\x18\x0b \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12\x0c\n\x04term\x18\x0f \x01(\x04\x42\x06\n\x04\x62ody\"D\n\x07Welcome\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x11\n\thost_node\x18\x02 \x01(\t\x12\x16\n\x0eorders_keeping\x18\x03 \x01(\x08\"\xcc\x01\n\x04Plan\x12/\n\x05state\x18\x01 \x01(\x0e\x32 .nccl_supervisor.v1.Report.State\x12\x13\n\x0b\x65xit_status\x18\x02 \x01(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x10\n\x08restarts\x18\x04 \x01(\r\x12\x0e\n\x06\x62lamed\x18\x05 \x03(\r\x12/\n\x05\x63\x61use\x18\x06 \x01(\x0e\x32 .nccl_supervisor.v1.Report.Cause\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\r\n\x05\x66inal\x18\x08 \x01(\x08\"\xc5\x01\n\x05Start\x12\x11\n\tnode_rank\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x12\n\nfirst_rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12*\n\x05store\x18\x05 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x10\n\x08restarts\x18\x06 \x01(\r\x12\n\n\x02id\x18\x07 \x01(\t\x12\x12\n\nnode_sizes\x18\x08 \x03(\r\x12\x14\n\x0cmax_restarts\x18\t \x01(\r\"I\n\x0bLookRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x65\x65p\x18\x02 \x01(\x08\x12\x10\n\x08\x65vidence\x18\x03 \x01(\x08\x12\x0e\n\x06locate\x18\x04 \x01(\x08\"\x08\n\x06\x41skRas\"\x07\n\x05\x46\x65nce\"0\n\x08Teardown\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\x12\x15\n\rleave_running\x18\x02 \x01(\x08\"(\n\x04Stop\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x10\n\x08reminder\x18\x02 \x01(\x08\"\x1a\n\x03\x45nd\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\x05\"A\n\x06Notice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttraceback\x18\x02 \x01(\t\x12\x16\n\x0etraceback_rank\x18\x03 \x01(\r\"F\n\x10GetStatusRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07or_past\x18\x02 \x01(\x08\x12\x14\n\x0cwithout_look\x18\x03 \x01(\x08\"K\n\x11GetStatusResponse\x12(\n\x04jobs\x18\x01 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Report\x12\x0c\n\x04past\x18\x02 \x01(\x08\"\x1d\n\x0eInspectRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"?\n\x0fInspectResponse\x12,\n\x04jobs\x18\x01 \x03(\x0b\x32\x1e.nccl_supervisor.v1.Inspection\"j\n\nInspection\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x32\n\x05ranks\x18\x03 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\n\n\x02id\x18\x04 \x01(\t\"\xb3\x01\n\x0e\x43ontrolRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12;\n\x07\x63ommand\x18\x02 \x01(\x0e\x32*.nccl_supervisor.v1.ControlRequest.Command\x12\x0e\n\x06hold_s\x18\x03 \x01(\x01\x12\x11\n\tfrom_disk\x18\x04 \x01(\x08\"4\n\x07\x43ommand\x12\x08\n\x04NONE\x10\x00\x12\x0b\n\x07RESTART\x10\x01\x12\x08\n\x04STOP\x10\x02\x12\x08\n\x04HOLD\x10\x03\"\x11\n\x0f\x43ontrolResponse2\xe5\x02\n\nSupervisor\x12U\n\x06\x41ttach\x12 .nccl_supervisor.v1.AgentMessage\x1a%.nccl_supervisor.v1.SupervisorMessage(\x01\x30\x01\x12X\n\tGetStatus\x12$.nccl_supervisor.v1.GetStatusRequest\x1a%.nccl_supervisor.v1.GetStatusResponse\x12R\n\x07Inspect\x12\".nccl_supervisor.v1.InspectRequest\x1a#.nccl_supervisor.v1.InspectResponse\x12R\n\x07\x43ontrol\x12\".nccl_supervisor.v1.ControlRequest\x1a#.nccl_supervisor.v1.ControlResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)nccl_supervisor/proto/v1/supervisor.proto\x12\x12nccl_supervisor.v1\x1a\'nccl_supervisor/proto/v1/keep_dir.proto\x1a&nccl_supervisor/proto/v1/keeping.proto\x1a*nccl_supervisor/proto/v1/observation.proto\x1a%nccl_supervisor/proto/v1/report.proto\"\xb7\x03\n\x0c\x41gentMessage\x12\x14\n\x07\x61ttempt\x18\x01 \x01(\rH\x01\x88\x01\x01\x12*\n\x05hello\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.HelloH\x00\x12\x38\n\x0cobservations\x18\x03 \x01(\x0b\x32 .nccl_supervisor.v1.ObservationsH\x00\x12,\n\x06\x66\x65nced\x18\x04 \x01(\x0b\x32\x1a.nccl_supervisor.v1.FencedH\x00\x12*\n\x05ready\x18\x05 \x01(\x0b\x32\x19.nccl_supervisor.v1.ReadyH\x00\x12.\n\x07leaving\x18\x06 \x01(\x0b\x32\x1b.nccl_supervisor.v1.LeavingH\x00\x12,\n\x03ras\x18\x07 \x01(\x0b\x32\x1d.nccl_supervisor.v1.RasAnswerH\x00\x12/\n\x04kept\x18\x08 \x01(\x0b\x32\x1f.nccl_supervisor.v1.NodeKeepingH\x00\x12.\n\x04\x64isk\x18\n \x01(\x0b\x32\x1e.nccl_supervisor.v1.DiskAnswerH\x00\x42\x06\n\x04\x62odyB\n\n\x08_attempt\"\x9a\x03\n\x05Hello\x12(\n\x03job\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.JobSpec\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07workers\x18\x04 \x01(\r\x12\x14\n\x0cwants_report\x18\x05 \x01(\x08\x12\x16\n\tnode_rank\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10hosts_supervisor\x18\x07 \x01(\x08\x12\x0e\n\x06joined\x18\x08 \x01(\x08\x12(\n\x05start\x18\t \x01(\x0b\x32\x19.nccl_supervisor.v1.Start\x12&\n\x04plan\x18\n \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12*\n\x06report\x18\x0b \x01(\x0b\x32\x1a.nccl_supervisor.v1.Report\x12\x0f\n\x07sidecar\x18\x0c \x01(\x08\x12\x13\n\x0bkeeps_state\x18\r \x01(\x08\x12,\n\x05state\x18\x0e \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopyB\x0c\n\n_node_rank\"M\n\tStateCopy\x12\x0c\n\x04term\x18\x01 \x01(\x04\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x11\n\tjob_state\x18\x03 \x01(\x0c\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\"\xa7\x03\n\x07JobSpec\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tmin_nodes\x18\x03 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x04 \x01(\r\x12\x1b\n\x0ehang_timeout_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x62usy_timeout_s\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0fstall_timeout_s\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rmax_backoff_s\x18\x08 \x01(\x01\x12\x1a\n\x12shutdown_timeout_s\x18\t \x01(\x01\x12\x11\n\tmax_nodes\x18\n \x01(\r\x12\x16\n\x0enode_timeout_s\x18\x0b \x01(\x01\x12\x16\n\x0ejoin_timeout_s\x18\x0c \x01(\x01\x12\x13\n\x0blast_call_s\x18\r \x01(\x01\x12\x10\n\x08\x65scorted\x18\x0e \x01(\x08\x12\x19\n\x0ckeep_every_s\x18\x0f \x01(\x01H\x03\x88\x01\x01\x42\x11\n\x0f_hang_timeout_sB\x11\n\x0f_busy_timeout_sB\x12\n\x10_stall_timeout_sB\x0f\n\r_keep_every_s\"\x7f\n\x0cObservations\x12\x32\n\x05ranks\x18\x01 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\x0f\n\x07look_id\x18\x02 \x01(\x04\x12\x0e\n\x06serial\x18\x03 \x01(\x04\x12\x1a\n\x12slowed_by_standbys\x18\x04 \x01(\x08\"\x08\n\x06\x46\x65nced\"\xa8\x01\n\x05Ready\x12*\n\x05store\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x0f\n\x07\x61\x62orted\x18\x02 \x01(\r\x12\x0f\n\x07gave_up\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x62ort_s\x18\x04 \x01(\x01\x12\x16\n\x0erecorder_dumps\x18\x05 \x01(\t\x12(\n\x05offer\x18\x06 \x01(\x0b\x32\x19.nccl_supervisor.v1.Offer\"|\n\x05Offer\x12\x12\n\nfirst_rank\x18\x01 \x01(\r\x12\x0f\n\x07workers\x18\x02 \x01(\r\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12\x12\n\nstore_port\x18\x04 \x01(\r\x12\x10\n\x08restarts\x18\x05 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x06 \x01(\r\"%\n\x07\x41\x64\x64ress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\"s\n\x07Leaving\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05unfit\x18\x03 \x01(\x08\x12\x18\n\x0b\x65xit_status\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07\x64rained\x18\x05 \x01(\x08\x42\x0e\n\x0c_exit_status\"\xa6\x06\n\x11SupervisorMessage\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12*\n\x05start\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.StartH\x00\x12/\n\x04look\x18\x03 \x01(\x0b\x32\x1f.nccl_supervisor.v1.LookRequestH\x00\x12*\n\x05\x66\x65nce\x18\x04 \x01(\x0b\x32\x19.nccl_supervisor.v1.FenceH\x00\x12\x30\n\x08teardown\x18\x05 \x01(\x0b\x32\x1c.nccl_supervisor.v1.TeardownH\x00\x12(\n\x04stop\x18\x06 \x01(\x0b\x32\x18.nccl_supervisor.v1.StopH\x00\x12&\n\x03\x65nd\x18\x07 \x01(\x0b\x32\x17.nccl_supervisor.v1.EndH\x00\x12,\n\x06notice\x18\x08 \x01(\x0b\x32\x1a.nccl_supervisor.v1.NoticeH\x00\x12,\n\x06report\x18\t \x01(\x0b\x32\x1a.nccl_supervisor.v1.ReportH\x00\x12.\n\x07welcome\x18\n \x01(\x0b\x32\x1b.nccl_supervisor.v1.WelcomeH\x00\x12\x10\n\x06hold_s\x18\x0c \x01(\x01H\x00\x12-\n\x07\x61sk_ras\x18\r \x01(\x0b\x32\x1a.nccl_supervisor.v1.AskRasH\x00\x12.\n\x05state\x18\x0e \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopyH\x00\x12-\n\x04keep\x18\x10 \x01(\x0b\x32\x1d.nccl_supervisor.v1.KeepOrderH\x00\x12-\n\x04\x64isk\x18\x11 \x01(\x0b\x32\x1d.nccl_supervisor.v1.DiskOrderH\x00\x12,\n\x06\x66orget\x18\x12 \x01(\x0b\x32\x1a.nccl_supervisor.v1.ForgetH\x00\x12,\n\x05leave\x18\x13 \x01(\x0b\x32\x1b.nccl_supervisor.v1.LeavingH\x00\x12&\n\x04plan\x18\x0b \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12\x0c\n\x04term\x18\x0f \x01(\x04\x42\x06\n\x04\x62ody\"^\n\x07Welcome\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x11\n\thost_node\x18\x02 \x01(\t\x12\x16\n\x0eorders_keeping\x18\x03 \x01(\x08\x12\x18\n\x10moves_kept_state\x18\x04 \x01(\x08\"\x08\n\x06\x46orget\"\xcc\x01\n\x04Plan\x12/\n\x05state\x18\x01 \x01(\x0e\x32 .nccl_supervisor.v1.Report.State\x12\x13\n\x0b\x65xit_status\x18\x02 \x01(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x10\n\x08restarts\x18\x04 \x01(\r\x12\x0e\n\x06\x62lamed\x18\x05 \x03(\r\x12/\n\x05\x63\x61use\x18\x06 \x01(\x0e\x32 .nccl_supervisor.v1.Report.Cause\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\r\n\x05\x66inal\x18\x08 \x01(\x08\"\xc5\x01\n\x05Start\x12\x11\n\tnode_rank\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x12\n\nfirst_rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12*\n\x05store\x18\x05 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x10\n\x08restarts\x18\x06 \x01(\r\x12\n\n\x02id\x18\x07 \x01(\t\x12\x12\n\nnode_sizes\x18\x08 \x03(\r\x12\x14\n\x0cmax_restarts\x18\t \x01(\r\"I\n\x0bLookRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x65\x65p\x18\x02 \x01(\x08\x12\x10\n\x08\x65vidence\x18\x03 \x01(\x08\x12\x0e\n\x06locate\x18\x04 \x01(\x08\"\x08\n\x06\x41skRas\"\x07\n\x05\x46\x65nce\"0\n\x08Teardown\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\x12\x15\n\rleave_running\x18\x02 \x01(\x08\"(\n\x04Stop\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x10\n\x08reminder\x18\x02 \x01(\x08\"\x1a\n\x03\x45nd\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\x05\"A\n\x06Notice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttraceback\x18\x02 \x01(\t\x12\x16\n\x0etraceback_rank\x18\x03 \x01(\r\"F\n\x10GetStatusRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07or_past\x18\x02 \x01(\x08\x12\x14\n\x0cwithout_look\x18\x03 \x01(\x08\"K\n\x11GetStatusResponse\x12(\n\x04jobs\x18\x01 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Report\x12\x0c\n\x04past\x18\x02 \x01(\x08\"\x1d\n\x0eInspectRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"?\n\x0fInspectResponse\x12,\n\x04jobs\x18\x01 \x03(\x0b\x32\x1e.nccl_supervisor.v1.Inspection\"j\n\nInspection\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x32\n\x05ranks\x18\x03 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\n\n\x02id\x18\x04 \x01(\t\"\xcc\x01\n\x0e\x43ontrolRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12;\n\x07\x63ommand\x18\x02 \x01(\x0e\x32*.nccl_supervisor.v1.ControlRequest.Command\x12\x0e\n\x06hold_s\x18\x03 \x01(\x01\x12\x11\n\tfrom_disk\x18\x04 \x01(\x08\x12\x0c\n\x04node\x18\x05 \x01(\t\"?\n\x07\x43ommand\x12\x08\n\x04NONE\x10\x00\x12\x0b\n\x07RESTART\x10\x01\x12\x08\n\x04STOP\x10\x02\x12\x08\n\x04HOLD\x10\x03\x12\t\n\x05\x44RAIN\x10\x04\"\x11\n\x0f\x43ontrolResponse2\xe5\x02\n\nSupervisor\x12U\n\x06\x41ttach\x12 .nccl_supervisor.v1.AgentMessage\x1a%.nccl_supervisor.v1.SupervisorMessage(\x01\x30\x01\x12X\n\tGetStatus\x12$.nccl_supervisor.v1.GetStatusRequest\x1a%.nccl_supervisor.v1.GetStatusResponse\x12R\n\x07Inspect\x12\".nccl_supervisor.v1.InspectRequest\x1a#.nccl_supervisor.v1.InspectResponse\x12R\n\x07\x43ontrol\x12\".nccl_supervisor.v1.ControlRequest\x1a#.nccl_supervisor.v1.ControlResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nccl_supervisor.proto.v1.supervisor_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_AGENTMESSAGE']._serialized_start=189
-  _globals['_AGENTMESSAGE']._serialized_end=531
-  _globals['_HELLO']._serialized_start=534
-  _globals['_HELLO']._serialized_end=944
-  _globals['_STATECOPY']._serialized_start=946
-  _globals['_STATECOPY']._serialized_end=1023
-  _globals['_JOBSPEC']._serialized_start=1026
-  _globals['_JOBSPEC']._serialized_end=1405
-  _globals['_OBSERVATIONS']._serialized_start=1407
-  _globals['_OBSERVATIONS']._serialized_end=1534
-  _globals['_FENCED']._serialized_start=1536
-  _globals['_FENCED']._serialized_end=1544
-  _globals['_READY']._serialized_start=1547
-  _globals['_READY']._serialized_end=1715
-  _globals['_OFFER']._serialized_start=1717
-  _globals['_OFFER']._serialized_end=1841
-  _globals['_ADDRESS']._serialized_start=1843
-  _globals['_ADDRESS']._serialized_end=1880
-  _globals['_LEAVING']._serialized_start=1882
-  _globals['_LEAVING']._serialized_end=1980
-  _globals['_SUPERVISORMESSAGE']._serialized_start=1983
-  _globals['_SUPERVISORMESSAGE']._serialized_end=2650
-  _globals['_WELCOME']._serialized_start=2652
-  _globals['_WELCOME']._serialized_end=2720
-  _globals['_PLAN']._serialized_start=2723
-  _globals['_PLAN']._serialized_end=2927
-  _globals['_START']._serialized_start=2930
-  _globals['_START']._serialized_end=3127
-  _globals['_LOOKREQUEST']._serialized_start=3129
-  _globals['_LOOKREQUEST']._serialized_end=3202
-  _globals['_ASKRAS']._serialized_start=3204
-  _globals['_ASKRAS']._serialized_end=3212
-  _globals['_FENCE']._serialized_start=3214
-  _globals['_FENCE']._serialized_end=3221
-  _globals['_TEARDOWN']._serialized_start=3223
-  _globals['_TEARDOWN']._serialized_end=3271
-  _globals['_STOP']._serialized_start=3273
-  _globals['_STOP']._serialized_end=3313
-  _globals['_END']._serialized_start=3315
-  _globals['_END']._serialized_end=3341
-  _globals['_NOTICE']._serialized_start=3343
-  _globals['_NOTICE']._serialized_end=3408
-  _globals['_GETSTATUSREQUEST']._serialized_start=3410
-  _globals['_GETSTATUSREQUEST']._serialized_end=3480
-  _globals['_GETSTATUSRESPONSE']._serialized_start=3482
-  _globals['_GETSTATUSRESPONSE']._serialized_end=3557
-  _globals['_INSPECTREQUEST']._serialized_start=3559
-  _globals['_INSPECTREQUEST']._serialized_end=3588
-  _globals['_INSPECTRESPONSE']._serialized_start=3590
-  _globals['_INSPECTRESPONSE']._serialized_end=3653
-  _globals['_INSPECTION']._serialized_start=3655
-  _globals['_INSPECTION']._serialized_end=3761
-  _globals['_CONTROLREQUEST']._serialized_start=3764
-  _globals['_CONTROLREQUEST']._serialized_end=3943
-  _globals['_CONTROLREQUEST_COMMAND']._serialized_start=3891
-  _globals['_CONTROLREQUEST_COMMAND']._serialized_end=3943
-  _globals['_CONTROLRESPONSE']._serialized_start=3945
-  _globals['_CONTROLRESPONSE']._serialized_end=3962
-  _globals['_SUPERVISOR']._serialized_start=3965
-  _globals['_SUPERVISOR']._serialized_end=4322
+  _globals['_AGENTMESSAGE']._serialized_start=230
+  _globals['_AGENTMESSAGE']._serialized_end=669
+  _globals['_HELLO']._serialized_start=672
+  _globals['_HELLO']._serialized_end=1082
+  _globals['_STATECOPY']._serialized_start=1084
+  _globals['_STATECOPY']._serialized_end=1161
+  _globals['_JOBSPEC']._serialized_start=1164
+  _globals['_JOBSPEC']._serialized_end=1587
+  _globals['_OBSERVATIONS']._serialized_start=1589
+  _globals['_OBSERVATIONS']._serialized_end=1716
+  _globals['_FENCED']._serialized_start=1718
+  _globals['_FENCED']._serialized_end=1726
+  _globals['_READY']._serialized_start=1729
+  _globals['_READY']._serialized_end=1897
+  _globals['_OFFER']._serialized_start=1899
+  _globals['_OFFER']._serialized_end=2023
+  _globals['_ADDRESS']._serialized_start=2025
+  _globals['_ADDRESS']._serialized_end=2062
+  _globals['_LEAVING']._serialized_start=2064
+  _globals['_LEAVING']._serialized_end=2179
+  _globals['_SUPERVISORMESSAGE']._serialized_start=2182
+  _globals['_SUPERVISORMESSAGE']._serialized_end=2988
+  _globals['_WELCOME']._serialized_start=2990
+  _globals['_WELCOME']._serialized_end=3084
+  _globals['_FORGET']._serialized_start=3086
+  _globals['_FORGET']._serialized_end=3094
+  _globals['_PLAN']._serialized_start=3097
+  _globals['_PLAN']._serialized_end=3301
+  _globals['_START']._serialized_start=3304
+  _globals['_START']._serialized_end=3501
+  _globals['_LOOKREQUEST']._serialized_start=3503
+  _globals['_LOOKREQUEST']._serialized_end=3576
+  _globals['_ASKRAS']._serialized_start=3578
+  _globals['_ASKRAS']._serialized_end=3586
+  _globals['_FENCE']._serialized_start=3588
+  _globals['_FENCE']._serialized_end=3595
+  _globals['_TEARDOWN']._serialized_start=3597
+  _globals['_TEARDOWN']._serialized_end=3645
+  _globals['_STOP']._serialized_start=3647
+  _globals['_STOP']._serialized_end=3687
+  _globals['_END']._serialized_start=3689
+  _globals['_END']._serialized_end=3715
+  _globals['_NOTICE']._serialized_start=3717
+  _globals['_NOTICE']._serialized_end=3782
+  _globals['_GETSTATUSREQUEST']._serialized_start=3784
+  _globals['_GETSTATUSREQUEST']._serialized_end=3854
+  _globals['_GETSTATUSRESPONSE']._serialized_start=3856
+  _globals['_GETSTATUSRESPONSE']._serialized_end=3931
+  _globals['_INSPECTREQUEST']._serialized_start=3933
+  _globals['_INSPECTREQUEST']._serialized_end=3962
+  _globals['_INSPECTRESPONSE']._serialized_start=3964
+  _globals['_INSPECTRESPONSE']._serialized_end=4027
+  _globals['_INSPECTION']._serialized_start=4029
+  _globals['_INSPECTION']._serialized_end=4135
+  _globals['_CONTROLREQUEST']._serialized_start=4138
+  _globals['_CONTROLREQUEST']._serialized_end=4342
+  _globals['_CONTROLREQUEST_COMMAND']._serialized_start=4279
+  _globals['_CONTROLREQUEST_COMMAND']._serialized_end=4342
+  _globals['_CONTROLRESPONSE']._serialized_start=4344
+  _globals['_CONTROLRESPONSE']._serialized_end=4361
+  _globals['_SUPERVISOR']._serialized_start=4364
+  _globals['_SUPERVISOR']._serialized_end=4721
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import nccl_supervisor.proto.v1.keep_dir_pb2
 import nccl_supervisor.proto.v1.keeping_pb2
 import nccl_supervisor.proto.v1.observation_pb2
 import nccl_supervisor.proto.v1.report_pb2
@@ -36,6 +37,8 @@ class AgentMessage(google.protobuf.message.Message):
     READY_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     RAS_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    DISK_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     """The attempt that the agent is running, or the one that it last ran. Absent before the first."""
     @property
@@ -50,6 +53,10 @@ class AgentMessage(google.protobuf.message.Message):
     def leaving(self) -> global___Leaving: ...
     @property
     def ras(self) -> nccl_supervisor.proto.v1.observation_pb2.RasAnswer: ...
+    @property
+    def kept(self) -> nccl_supervisor.proto.v1.keeping_pb2.NodeKeeping: ...
+    @property
+    def disk(self) -> nccl_supervisor.proto.v1.keep_dir_pb2.DiskAnswer: ...
     def __init__(
         self,
         *,
@@ -60,13 +67,15 @@ class AgentMessage(google.protobuf.message.Message):
         ready: global___Ready | None = ...,
         leaving: global___Leaving | None = ...,
         ras: nccl_supervisor.proto.v1.observation_pb2.RasAnswer | None = ...,
+        kept: nccl_supervisor.proto.v1.keeping_pb2.NodeKeeping | None = ...,
+        disk: nccl_supervisor.proto.v1.keep_dir_pb2.DiskAnswer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "fenced", b"fenced", "hello", b"hello", "leaving", b"leaving", "observations", b"observations", "ras", b"ras", "ready", b"ready"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "fenced", b"fenced", "hello", b"hello", "leaving", b"leaving", "observations", b"observations", "ras", b"ras", "ready", b"ready"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "observations", b"observations", "ras", b"ras", "ready", b"ready"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "observations", b"observations", "ras", b"ras", "ready", b"ready"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "observations", "fenced", "ready", "leaving", "ras"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "observations", "fenced", "ready", "leaving", "ras", "kept", "disk"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -195,6 +204,7 @@ class JobSpec(google.protobuf.message.Message):
     JOIN_TIMEOUT_S_FIELD_NUMBER: builtins.int
     LAST_CALL_S_FIELD_NUMBER: builtins.int
     ESCORTED_FIELD_NUMBER: builtins.int
+    KEEP_EVERY_S_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     min_nodes: builtins.int
@@ -212,6 +222,8 @@ class JobSpec(google.protobuf.message.Message):
     last_call_s: builtins.float
     escorted: builtins.bool
     """Another launcher starts the workers. The job's size and budget then come with each attempt, in an Offer."""
+    keep_every_s: builtins.float
+    """Set if the job has a --keep-dir: the time from one write to the next."""
     def __init__(
         self,
         *,
@@ -229,13 +241,16 @@ class JobSpec(google.protobuf.message.Message):
         join_timeout_s: builtins.float = ...,
         last_call_s: builtins.float = ...,
         escorted: builtins.bool = ...,
+        keep_every_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "hang_timeout_s", b"hang_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "escorted", b"escorted", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "node_timeout_s", b"node_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "hang_timeout_s", b"hang_timeout_s", "keep_every_s", b"keep_every_s", "stall_timeout_s", b"stall_timeout_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "escorted", b"escorted", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "keep_every_s", b"keep_every_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "node_timeout_s", b"node_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hang_timeout_s", b"_hang_timeout_s"]) -> typing.Literal["hang_timeout_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_keep_every_s", b"_keep_every_s"]) -> typing.Literal["keep_every_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stall_timeout_s", b"_stall_timeout_s"]) -> typing.Literal["stall_timeout_s"] | None: ...
 
@@ -388,6 +403,7 @@ class Leaving(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     UNFIT_FIELD_NUMBER: builtins.int
     EXIT_STATUS_FIELD_NUMBER: builtins.int
+    DRAINED_FIELD_NUMBER: builtins.int
     signal: builtins.int
     """The signal that stopped it, or 0 and the reason."""
     reason: builtins.str
@@ -395,6 +411,8 @@ class Leaving(google.protobuf.message.Message):
     """It failed its health check, so another node may do."""
     exit_status: builtins.int
     """In an escorted job, where Leaving says that the other launcher has ended: its exit status, if known."""
+    drained: builtins.bool
+    """An operator has drained it."""
     def __init__(
         self,
         *,
@@ -402,9 +420,10 @@ class Leaving(google.protobuf.message.Message):
         reason: builtins.str = ...,
         unfit: builtins.bool = ...,
         exit_status: builtins.int | None = ...,
+        drained: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "reason", b"reason", "signal", b"signal", "unfit", b"unfit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "drained", b"drained", "exit_status", b"exit_status", "reason", b"reason", "signal", b"signal", "unfit", b"unfit"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___Leaving = Leaving
@@ -427,6 +446,9 @@ class SupervisorMessage(google.protobuf.message.Message):
     ASK_RAS_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     KEEP_FIELD_NUMBER: builtins.int
+    DISK_FIELD_NUMBER: builtins.int
+    FORGET_FIELD_NUMBER: builtins.int
+    LEAVE_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     TERM_FIELD_NUMBER: builtins.int
     attempt: builtins.int
@@ -461,6 +483,14 @@ class SupervisorMessage(google.protobuf.message.Message):
     @property
     def keep(self) -> nccl_supervisor.proto.v1.keeping_pb2.KeepOrder: ...
     @property
+    def disk(self) -> nccl_supervisor.proto.v1.keep_dir_pb2.DiskOrder: ...
+    @property
+    def forget(self) -> global___Forget: ...
+    @property
+    def leave(self) -> global___Leaving:
+        """To a node that has been drained, once its workers have ended. It then counts itself as leaving."""
+
+    @property
     def plan(self) -> global___Plan:
         """With Fence, Teardown and Stop."""
 
@@ -481,12 +511,15 @@ class SupervisorMessage(google.protobuf.message.Message):
         ask_ras: global___AskRas | None = ...,
         state: global___StateCopy | None = ...,
         keep: nccl_supervisor.proto.v1.keeping_pb2.KeepOrder | None = ...,
+        disk: nccl_supervisor.proto.v1.keep_dir_pb2.DiskOrder | None = ...,
+        forget: global___Forget | None = ...,
+        leave: global___Leaving | None = ...,
         plan: global___Plan | None = ...,
         term: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "keep", b"keep", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "end", b"end", "fence", b"fence", "hold_s", b"hold_s", "keep", b"keep", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state", "keep"] | None: ...
+    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state", "keep", "disk", "forget", "leave"] | None: ...
 
 global___SupervisorMessage = SupervisorMessage
 
@@ -497,21 +530,37 @@ class Welcome(google.protobuf.message.Message):
     JOB_ID_FIELD_NUMBER: builtins.int
     HOST_NODE_FIELD_NUMBER: builtins.int
     ORDERS_KEEPING_FIELD_NUMBER: builtins.int
+    MOVES_KEPT_STATE_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     host_node: builtins.str
     """The name of the node whose launcher hosts the supervisor, if one does."""
     orders_keeping: builtins.bool
     """It gives KeepOrders. Supervisors of earlier releases do not."""
+    moves_kept_state: builtins.bool
+    """It moves kept state between nodes and to --keep-dir."""
     def __init__(
         self,
         *,
         job_id: builtins.str = ...,
         host_node: builtins.str = ...,
         orders_keeping: builtins.bool = ...,
+        moves_kept_state: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host_node", b"host_node", "job_id", b"job_id", "orders_keeping", b"orders_keeping"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host_node", b"host_node", "job_id", b"job_id", "moves_kept_state", b"moves_kept_state", "orders_keeping", b"orders_keeping"]) -> None: ...
 
 global___Welcome = Welcome
+
+@typing.final
+class Forget(google.protobuf.message.Message):
+    """To a node without ranks: the kept state that it holds is no longer needed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Forget = Forget
 
 @typing.final
 class Plan(google.protobuf.message.Message):
@@ -862,6 +911,8 @@ class ControlRequest(google.protobuf.message.Message):
         """As SIGTERM to every node would."""
         HOLD: ControlRequest._Command.ValueType  # 3
         """Run no timeout for `hold_s`. 0 ends a hold."""
+        DRAIN: ControlRequest._Command.ValueType  # 4
+        """Move the ranks of `node` to a spare, at the next commit. It uses none of the job's restarts."""
 
     class Command(_Command, metaclass=_CommandEnumTypeWrapper): ...
     NONE: ControlRequest.Command.ValueType  # 0
@@ -871,17 +922,22 @@ class ControlRequest(google.protobuf.message.Message):
     """As SIGTERM to every node would."""
     HOLD: ControlRequest.Command.ValueType  # 3
     """Run no timeout for `hold_s`. 0 ends a hold."""
+    DRAIN: ControlRequest.Command.ValueType  # 4
+    """Move the ranks of `node` to a spare, at the next commit. It uses none of the job's restarts."""
 
     JOB_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     HOLD_S_FIELD_NUMBER: builtins.int
     FROM_DISK_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
     job: builtins.str
     """A job's name or id."""
     command: global___ControlRequest.Command.ValueType
     hold_s: builtins.float
     from_disk: builtins.bool
     """With RESTART: drop the kept state, so that the script loads its own checkpoint."""
+    node: builtins.str
+    """With DRAIN: a node's name."""
     def __init__(
         self,
         *,
@@ -889,8 +945,9 @@ class ControlRequest(google.protobuf.message.Message):
         command: global___ControlRequest.Command.ValueType = ...,
         hold_s: builtins.float = ...,
         from_disk: builtins.bool = ...,
+        node: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "from_disk", b"from_disk", "hold_s", b"hold_s", "job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "from_disk", b"from_disk", "hold_s", b"hold_s", "job", b"job", "node", b"node"]) -> None: ...
 
 global___ControlRequest = ControlRequest
 

@@ -4,7 +4,7 @@ Scripts need nothing from this package. Every worker imports it all the same, so
 """
 
 from nccl_supervisor.ncclext.api import expect_pause, process_group
-from nccl_supervisor.ncclext.keep.kept import Kept, keep
+from nccl_supervisor.ncclext.keep.kept import Kept, KeptState, keep, load_kept
 from nccl_supervisor.ncclext.trainers import keep_callback, keep_trainer
 
-__all__ = ["Kept", "expect_pause", "keep", "keep_callback", "keep_trainer", "process_group"]
+__all__ = ["Kept", "KeptState", "expect_pause", "keep", "keep_callback", "keep_trainer", "load_kept", "process_group"]

@@ -14,7 +14,7 @@ from nccl_supervisor.proto.text import plain
 from nccl_supervisor.supervisor.cli.commands.agent import agent
 from nccl_supervisor.supervisor.cli.commands.collectives import collectives
 from nccl_supervisor.supervisor.cli.commands.completion import completion
-from nccl_supervisor.supervisor.cli.commands.control import hold, restart, stop
+from nccl_supervisor.supervisor.cli.commands.control import drain, hold, restart, stop
 from nccl_supervisor.supervisor.cli.commands.doctor import doctor
 from nccl_supervisor.supervisor.cli.commands.export import export
 from nccl_supervisor.supervisor.cli.commands.incidents import incidents
@@ -30,7 +30,7 @@ USAGE_STATUS = 2
     commands=[
         *(run, agent, serve),
         *(status, incidents, stacks, collectives),
-        *(restart, stop, hold),
+        *(restart, stop, hold, drain),
         *(doctor, export, completion),
     ],
     invoke_without_command=True,

@@ -63,7 +63,7 @@ class Service(SupervisorServicer):
 
     async def Control(self, request: pb.ControlRequest, context: Any) -> pb.ControlResponse:
         await self._authenticate(context)
-        known = request.command in (request.RESTART, request.STOP, request.HOLD)
+        known = request.command in (request.RESTART, request.STOP, request.HOLD, request.DRAIN)
         if not (request.job and known and 0 <= request.hold_s < math.inf):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "give a job, a command, and a finite time to hold")
         hosts = self._jobs.named(request.job)

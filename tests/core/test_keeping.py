@@ -19,6 +19,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Observations, Plan, Start
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
 from nccl_supervisor.supervisor.core.keeping import past, report
+from nccl_supervisor.supervisor.core.keeping.agreement import Sources
 from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
 from nccl_supervisor.supervisor.core.keeping.pace import COST_SHARE, Pace
 from nccl_supervisor.supervisor.core.layout import Layout
@@ -149,9 +150,9 @@ class Job:
             self.serial += 1
             seen = RankObservation(rank=number, pid=1, keeping=observations.popleft())
             self.observed.observe(number, Observations(ranks=[seen], serial=self.serial), 0)
-            if self.coordinator.is_in_use and (order := self.coordinator.review(0, 0)):
+            if self.coordinator.is_in_use and self.coordinator.review(Sources(), 0):
                 for rank in self.ranks:
-                    rank.orders.append(order)
+                    rank.orders.append(self.coordinator.order)
 
     def move(self):
         number = self.dice.randrange(self.size)

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from nccl_supervisor.agent.external.arrivals import Arrivals
+from nccl_supervisor.agent.keeping.link import KeepLink
 from nccl_supervisor.agent.keeping.memory import KeptMemory
 from nccl_supervisor.agent.launched.environment import BOOT_FOLDER
 from nccl_supervisor.agent.probes.oom import OomDetector
@@ -106,9 +107,10 @@ class Agent:
         return list(map(json.loads, answers.splitlines()))
 
     def _make_rank(self, number, spawn):
-        self.ranks.append(
-            Rank(number, spawn, self._clock, OomDetector(), lambda _: None, self.say_once, KeptMemory(None))
-        )
+        def make_link(rank, on_news):
+            return KeepLink(rank, KeptMemory(None), self._clock, on_news)
+
+        self.ranks.append(Rank(number, spawn, self._clock, OomDetector(), lambda _: None, self.say_once, make_link))
         return self.ranks[-1]
 
 

@@ -15,10 +15,11 @@ from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import nccl_supervisor
+from nccl_supervisor.ncclext.keep import agreement
 from nccl_supervisor.ncclext.keep.buffer import Buffer
-from nccl_supervisor.ncclext.keep.restore import CheckedSnapshot, MismatchError
 from nccl_supervisor.ncclext.keep.snapshot import PoisonError, VoidError
 from nccl_supervisor.ncclext.keep.state import State
+from nccl_supervisor.ncclext.keep.stored import MismatchError
 from nccl_supervisor.ncclext.shared import memfd
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -33,7 +34,7 @@ class Memory:
         weakref.finalize(self, os.close, self.file)
         self.state.guard_optimizers()
         os.ftruncate(self.file, SIZE)
-        self.buffer = Buffer(self.file, SIZE)
+        self.buffer = Buffer.of_file(self.file, SIZE)
 
     def take(self, meanwhile=lambda: None):
         if torch.cuda.is_initialized():
@@ -41,12 +42,13 @@ class Memory:
         self.snapshot = self.state.begin_snapshot(self.buffer)
         meanwhile()
         self.snapshot.await_copies()
-        self.sealed = {"id": 1, "step": 1, "size": self.snapshot.size(), "checksum": self.snapshot.finish(self.buffer)}
+        self.sealed = {"id": 1, "step": 1, "size": self.snapshot.size()}
+        self.sealed["checksum"], self.sealed["parts"] = self.snapshot.finish(self.buffer)
         return self
 
     def restore(self, **values):
         state = State(values)
-        CheckedSnapshot(self.sealed, self.file, state, state.read_checked()).load()
+        agreement._check_own(self.sealed, self.file, state, state.read_checked()).snapshot.load()
 
 
 def trained(device="cpu", width=4, steps=1, kind=torch.optim.AdamW):

@@ -157,6 +157,7 @@ class Client:
             "UNAUTHENTICATED": f"the supervisor at {endpoint.target} has another token. {HOW_TO_SHARE_TOKEN}",
             "FAILED_PRECONDITION": details,
             "NOT_FOUND": details,
+            "INVALID_ARGUMENT": f"the supervisor at {endpoint.target} is of an earlier release, without that command",
         }.get(code, f"the supervisor at {endpoint.target} does not answer: {details}")
         if strict:
             raise click.UsageError(text) if code == "UNAUTHENTICATED" else click.ClickException(text)

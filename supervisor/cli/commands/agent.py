@@ -18,7 +18,7 @@ from nccl_supervisor.proto.timeouts import DEFAULT_SHUTDOWN_TIMEOUT_S
 from nccl_supervisor.proto.transport import MAX_NODES, new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 from nccl_supervisor.supervisor.cli.client import local_jobs
-from nccl_supervisor.supervisor.cli.flags import job_flags, rendezvous, trust, values
+from nccl_supervisor.supervisor.cli.flags import job_flags, keeping, rendezvous, trust, values
 from nccl_supervisor.supervisor.cli.flags.values import Duration, our_flag
 
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGQUIT)
@@ -57,7 +57,9 @@ def agent(command: tuple[str, ...], **flags: Any) -> None:
         raise click.UsageError(f"cannot run {command[0]}: no such program. Give its path, and make it executable.")
     path = None if command else _socket_path(flags["socket"])
     supervisor = flags["supervisor"] and values.host_port("--supervisor", flags["supervisor"], rendezvous.DAEMON_PORT)
-    setup = job_flags.setup(flags, _job_spec(flags, command), supervisor)
+    spec, is_named = _job_spec(flags, command), flags["job"] or _run_id(command) or not command
+    owner = spec.name if is_named else keeping.name_of_command(_program(command), command)
+    setup = job_flags.setup(flags, spec, supervisor, owner)
     setup.hello.workers, setup.hello.sidecar = 1, path is not None
     watched = f"the workers that have {SOCKET_VARIABLE}={path}" if path else f"the workers of {Path(command[0]).name}"
     opening = ["; ".join([f"job {setup.hello.job.name}: watching {watched}", *setup.whereabouts])]
@@ -86,13 +88,19 @@ def _socket_path(given: str | None) -> Path:
     return path
 
 
-def _job_spec(flags: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
-    job_id = new_id()
+def _run_id(command: Sequence[str]) -> str:
     named = re.search(r"\0--rdzv[-_]id[=\0]([^\0]+)", "\0".join(command))
-    run_id = named[1] if named else os.environ.get("PET_RDZV_ID", "")
+    return named[1] if named else os.environ.get("PET_RDZV_ID", "")
+
+
+def _program(command: Sequence[str]) -> str:
+    return next((word for word in command if word.endswith(".py")), command[0] if command else "")
+
+
+def _job_spec(flags: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
+    job_id, run_id, program = new_id(), _run_id(command), _program(command)
     if flags["supervisor"] and not (flags["job"] or run_id):
         raise click.UsageError("a supervisor tells the nodes of a job by its name. Give them all the same --job.")
-    program = next((word for word in command if word.endswith(".py")), command[0] if command else "")
     # A sidecar's successor must come to the same name.
     spec = job_flags.job_spec(
         flags, job_id, run_id or (f"{Path(program).stem}-{job_id[:4]}" if command else socket.gethostname())

@@ -59,3 +59,17 @@ def hold(job: str, hold_s: float | None, release: bool, **flags: Any) -> None:
         f"is on hold for {seconds_text(hold_s)}. PyTorch's own timeout still runs" if hold_s else "is no longer on hold"
     )
     click.echo(f"Job {plain(report.job)} {until}.")
+
+
+@click.command(params=[*trust.CLIENT_FLAGS])
+@click.argument("node")
+@click.argument("job", default="", shell_complete=completion.running_jobs)
+def drain(node: str, job: str, **flags: Any) -> None:
+    """Move a node's ranks to a spare at the next commit, with their kept state. No restart of the budget is used.
+
+    \b
+    Example:
+      supervisor drain node-b llama-ft
+    """
+    report = Client(flags).control(job, ControlRequest(command=ControlRequest.DRAIN, node=plain(node.strip())))
+    click.echo(f"Draining {plain(node.strip())} in job {plain(report.job)}.")

@@ -13,7 +13,7 @@ from nccl_supervisor.agent.launched.launch import Launch
 from nccl_supervisor.proto.text import count_text
 from nccl_supervisor.proto.transport import new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
-from nccl_supervisor.supervisor.cli.flags import job_flags, rendezvous, torchrun, values
+from nccl_supervisor.supervisor.cli.flags import job_flags, keeping, rendezvous, torchrun, values
 from nccl_supervisor.supervisor.cli.flags.values import Duration, our_flag
 
 OUR_FLAGS = [
@@ -57,7 +57,8 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     stop_signals = values.signals(flags["signals_to_handle"])
     preload = _modules(flags["preload"] or "")
     launch = torchrun.launch(flags, meeting, script, arguments, preload)
-    setup = job_flags.setup(flags, spec, meeting.supervisor)
+    owner = spec.name if flags["job"] or _run_id(flags) else keeping.name_of_command(script, arguments)
+    setup = job_flags.setup(flags, spec, meeting.supervisor, owner)
     setup.hello.workers = launch.workers
     if meeting.node_rank is not None:
         setup.hello.node_rank = meeting.node_rank
@@ -85,10 +86,14 @@ def _modules(text: str) -> tuple[str, ...]:
     return names
 
 
+def _run_id(flags: Mapping[str, Any]) -> str:
+    return "" if flags["rdzv_id"] == "none" or flags["standalone"] else flags["rdzv_id"]
+
+
 def _job_spec(flags: Mapping[str, Any], script: str, meeting: rendezvous.Meeting) -> JobSpec:
     job_id = new_id()
     stem = script.rpartition(".")[2] if flags["module"] else Path(script).stem
-    run_id = "" if flags["rdzv_id"] == "none" or flags["standalone"] else flags["rdzv_id"]
+    run_id = _run_id(flags)
     if meeting.max_nodes > 1 and flags["supervisor"] and not (flags["job"] or run_id):
         raise click.UsageError(
             "a supervisor tells the nodes of a job by its name. Give them all the same --job or --rdzv-id."

@@ -16,13 +16,14 @@ from nccl_supervisor.proto.timeouts import DEFAULT_NODE_TIMEOUT_S
 from nccl_supervisor.proto.transport import MAX_NAME, Endpoint, new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobSpec
 from nccl_supervisor.supervisor.cli.client import local_jobs
-from nccl_supervisor.supervisor.cli.flags import log_level, monitoring, trust
-from nccl_supervisor.supervisor.cli.flags.values import Duration, Size, our_flag
+from nccl_supervisor.supervisor.cli.flags import keeping, log_level, monitoring, trust
+from nccl_supervisor.supervisor.cli.flags.values import Duration, our_flag
 from nccl_supervisor.supervisor.cli.launch import addresses
 from nccl_supervisor.supervisor.cli.launch.addresses import HostPort
 from nccl_supervisor.supervisor.cli.launch.report_file import ReportFile
 
 if TYPE_CHECKING:
+    from nccl_supervisor.agent.keeping.node import KeepSettings
     from nccl_supervisor.supervisor.server.serving import Port
 
 FLAGS = [
@@ -41,11 +42,7 @@ FLAGS = [
         type=Duration(),
         default=DEFAULT_NODE_TIMEOUT_S,
     ),
-    our_flag(
-        "keep-memory",
-        "The most host memory that keep() may use on this node.  [default: half of what is free]",
-        type=Size(),
-    ),
+    *keeping.FLAGS,
     our_flag("report", "Keep the job's state and incidents in this file, as JSON.", metavar="FILE"),
     *trust.CLIENT_FLAGS,
     *trust.SERVER_FLAGS,
@@ -61,7 +58,7 @@ class Setup:
     hello: Hello
     report: ReportFile | None
     monitoring: monitoring.Monitoring
-    keep_memory: int | None
+    keeping: KeepSettings
     remote: Endpoint | None = None  # The supervisor, if it is another process.
     pointer: local_jobs.Pointer | None = None  # To that one, for `supervisor status` on this machine.
     port: Port | None = None  # For the other nodes, if it is this process.
@@ -98,18 +95,20 @@ def job_spec(flags: Mapping[str, Any], job_id: str, default_name: str) -> JobSpe
         stall_timeout_s=flags["stall_timeout"],
         node_timeout_s=flags["node_timeout"],
         shutdown_timeout_s=flags["shutdown_timeout"],
+        keep_every_s=flags["keep_every"] if flags["keep_dir"] else None,
     )
 
 
-def setup(flags: Mapping[str, Any], spec: JobSpec, supervisor: HostPort | None) -> Setup:
+def setup(flags: Mapping[str, Any], spec: JobSpec, supervisor: HostPort | None, owner: str) -> Setup:
     """This node hosts the supervisor if there is no address, or if that is this machine's and is free."""
     from nccl_supervisor.supervisor.server.serving import Port  # The other commands should not pay for gRPC.
 
     report = ReportFile.checked(flags["report"]) if flags["report"] else None
     hello = Hello(job=spec, agent_id=new_id(), node=socket.gethostname(), wants_report=report is not None)
-    made = Setup(hello, report, monitoring.Monitoring.checked(flags), flags["keep_memory"])
-    if supervisor:
-        endpoint = trust.endpoint(str(supervisor), flags, create_token=True)
+    watching = monitoring.Monitoring.checked(flags)
+    endpoint = trust.endpoint(str(supervisor), flags, create_token=True) if supervisor else None
+    made = Setup(hello, report, watching, keeping.settings(flags, owner, supervisor, endpoint))
+    if supervisor and endpoint:
         certificate = trust.key_and_chain(flags)
         # A node that is told to use TLS, and has no certificate, must not serve without.
         listen = addresses.listen_address(supervisor) if certificate or not flags["tls_ca"] else None

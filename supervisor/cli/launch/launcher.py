@@ -53,7 +53,7 @@ class Launcher:
             dumps_folder=self._past.path.with_name("recorder"),
             console=self.stderr,
             on_report=self._report.save if self._report else lambda _: None,
-            keep_memory=self._setup.keep_memory,
+            keeping=self._setup.keeping,
         )
         return self
 

@@ -47,6 +47,11 @@ class ExternalPolicy(Policy):
             self._offered_at = min(self._offered_at, now) if _offers(nodes) else math.inf
             self._say_waiting(job_log.with_how_to_meet(self.waiting_text()), self._offered_at + _MENTION_AFTER_S, now)
 
+    def next_world_size(self) -> int | None:
+        life = self._life
+        is_over = plans.is_ending(life.state.plan) or any(node.leaving for node in life.roster.connected)
+        return None if is_over else life.state.start.world_size
+
     def waiting_text(self) -> str:
         offers = [offer for _, offer in _offers(self._life.roster.connected)]
         if not offers:
@@ -109,6 +114,12 @@ class ExternalPolicy(Policy):
             raise RefusedError(f"a sidecar cannot stop job {life.spec.name}. Stop its launcher, or delete its pods.")
         life.state.stop_wanted = True
         life.out.send(life.roster.connected, pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM)))
+
+    def drain(self, name: str, now: float) -> None:
+        raise RefusedError(f"another launcher chooses the nodes of job {self._life.spec.name}, so none can be drained")
+
+    def let_leavers_go(self, now: float) -> None:
+        """A node's part ends with its launcher."""
 
     def _start(self, chosen: list[Node], now: float) -> None:
         offers = [node.ready.offer for node in chosen if node.ready]

@@ -14,6 +14,7 @@ from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.events import Action, Event, Heard, LookWanted, Lost, Ordered, RefusedError
 from nccl_supervisor.supervisor.core.job import admission, phases, plans, reporting
 from nccl_supervisor.supervisor.core.job.external import ExternalPolicy
+from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
 from nccl_supervisor.supervisor.core.job.launched import LaunchedPolicy
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.job.publisher import Publisher
@@ -21,7 +22,7 @@ from nccl_supervisor.supervisor.core.job.roster import Node
 from nccl_supervisor.supervisor.core.job.supervision import Supervision
 from nccl_supervisor.supervisor.core.job.takeover import Takeover
 from nccl_supervisor.supervisor.core.keeping import report as kept_report
-from nccl_supervisor.supervisor.core.wording import job_log
+from nccl_supervisor.supervisor.core.wording import job_log, keep_dir
 from nccl_supervisor.supervisor.core.wording.verdicts import countdown_text
 
 REPORT_VERSION = 1
@@ -35,9 +36,10 @@ class Job:
 
     def __init__(self, spec: pb.JobSpec, workers: int, now: float, unix_time: float) -> None:
         self._life = life = Lifecycle(spec, workers, now, unix_time)
-        self._policy = ExternalPolicy(life) if spec.escorted else LaunchedPolicy(life)
+        self._keep_dir = KeepDir(life)
+        self._policy = ExternalPolicy(life) if spec.escorted else LaunchedPolicy(life, self._keep_dir)
         self._publisher = Publisher(life, self.report)
-        self._supervision = Supervision(life, self._policy, self._publisher)
+        self._supervision = Supervision(life, self._policy, self._keep_dir, self._publisher)
         self._takeover = Takeover(life, self._publisher)
         self._announced_id = spec.id
         self._departures: list[Node] = []  # Nodes that are leaving or have ended their workers, until we act on it.
@@ -139,9 +141,14 @@ class Job:
             reporting.add_unwatched_groups(report, ranks)
         if life.keeping and (keeping := kept_report.describe(life.keeping, life.state.kept_past, now)):
             report.keeping.CopyFrom(keeping)
+            report.keeping.keep_dir_trouble = self._keep_dir.trouble
+            if self._keep_dir.written_step is not None:
+                report.keeping.written_step = self._keep_dir.written_step
         return report
 
     def _reported_state(self) -> Report.State.ValueType:
+        if self.phase in phases.BETWEEN_ATTEMPTS and self._keep_dir.is_holding_up:
+            return Report.STOPPING
         return phases.REPORTED_AS.get(self.phase, self._life.state.plan.state)
 
     def _live_watch(self) -> Watch | None:
@@ -166,11 +173,12 @@ class Job:
             self._policy.close_attempt(now)
         if self.phase == phases.BACKOFF and now >= life.deadline:
             life.end_backoff(now)
-        if self.phase in phases.BETWEEN_ATTEMPTS:
+        if self.phase in phases.BETWEEN_ATTEMPTS and not self._keep_dir.holds_up(self._policy.next_world_size, now):
             self._policy.start_or_end(now)
         if self.phase in phases.BETWEEN_ATTEMPTS and self._is_deserted(now):
             life.change_plan(plans.all_nodes_lost())
             life.end_job(now)
+        self._policy.let_leavers_go(now)
 
     def _is_deserted(self, now: float) -> bool:
         life = self._life
@@ -197,6 +205,12 @@ class Job:
         elif kind == "leaving":
             node.leaving = message.leaving
             self._departures.append(node)
+        elif kind == "kept":
+            life.kept[agent] = message.kept
+            if life.watch and (message.kept.holdings or message.kept.done_order):
+                life.watch.observed.keeping_changed = True
+        elif kind == "disk":
+            self._keep_dir.hear(agent, message.disk, now)
         elif node.start is None:
             if kind == "ready":
                 self._take_spare(node, message.ready)
@@ -225,10 +239,13 @@ class Job:
         welcomed = [node] if self._announced_id == life.spec.id else life.roster.connected
         self._announced_id = life.spec.id
         welcome = pb.Welcome(job_id=life.spec.id, host_node=life.roster.host_node, orders_keeping=True)
+        welcome.moves_kept_state = True
         life.out.send(welcomed, pb.SupervisorMessage(welcome=welcome))
         if self.phase == phases.ENDED:
             life.out.dismiss(node, life.state.plan.exit_status)
             return
+        if hello.job.HasField("keep_every_s") != self._keep_dir.is_in_use and not hello.joined:
+            life.out.say(keep_dir.flag_differs(node.name, job_has_it=self._keep_dir.is_in_use))
         life.state.spec_agent = life.state.spec_agent or node.agent
         if node.start is None:
             life.roster.claim(node, life.state.start)
@@ -275,3 +292,5 @@ class Job:
                 self._life.ban_kept_state(KeptPast.OPERATOR)
         elif request.command == pb.ControlRequest.STOP:
             self._policy.stop(now)
+        elif request.command == pb.ControlRequest.DRAIN:
+            self._policy.drain(request.node, now)

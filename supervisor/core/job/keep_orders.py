@@ -5,11 +5,15 @@ from __future__ import annotations
 import math
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
+from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.job.publisher import Publisher
 from nccl_supervisor.supervisor.core.keeping import report
+from nccl_supervisor.supervisor.core.keeping.agreement import Sources
 from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
+from nccl_supervisor.supervisor.core.wording import keep_dir as keep_dir_words
 from nccl_supervisor.supervisor.core.wording import keeping as words
 
 _RANKS_REVIEWED_PER_S = 10_000
@@ -20,8 +24,9 @@ _MAX_TROUBLES_TOLD = 20
 class KeepOrders:
     """Joins the coordinator to the Lifecycle. It remembers when it may next go through all ranks, and what it said."""
 
-    def __init__(self, life: Lifecycle, publisher: Publisher) -> None:
+    def __init__(self, life: Lifecycle, keep_dir: KeepDir, publisher: Publisher) -> None:
         self._life = life
+        self._keep_dir = keep_dir
         self._publisher = publisher
         self._next_review_at = 0.0
         self._published: object = None
@@ -33,23 +38,47 @@ class KeepOrders:
 
     def step(self, watch: Watch, now: float) -> None:
         life, ranks = self._life, watch.observed
-        if life.keeping is None or not ranks.keeping_changed or now < self._next_review_at:
-            return
-        ranks.keeping_changed, self._next_review_at = False, now + len(ranks.seen) / _RANKS_REVIEWED_PER_S
-        if order := life.keeping.review(life.state.kept_past.banned_up_to, now):
-            life.out.send(life.roster.members, pb.SupervisorMessage(keep=order))
-        self._tell(life.keeping, now)
+        if life.keeping is not None and ranks.keeping_changed and now >= self._next_review_at:
+            ranks.keeping_changed, self._next_review_at = False, now + len(ranks.seen) / _RANKS_REVIEWED_PER_S
+            self._review(life.keeping, now)
+            self._tell(life.keeping, now)
+        self._keep_dir.step(now)
+
+    def _review(self, keeping: Coordinator, now: float) -> None:
+        life, sources = self._life, self._life.sources()
+        sources.has_keep_dir, sources.written = self._keep_dir.is_in_use, self._keep_dir.listing
+        if keeping.review(sources, now) and (order := keeping.order):
+            for place, node in enumerate(life.roster.members):
+                life.out.send([node], pb.SupervisorMessage(keep=keeping.order_for(place, sources)))
+            if order.kind == KeepOrder.RESTORE:
+                is_from_memory = order.snapshot and not order.from_keep_dir
+                life.state.kept_past.superseded_below = order.snapshot if is_from_memory else order.id
+        if keeping.agreement.decision:
+            self._free_other_nodes(sources)
+
+    def _free_other_nodes(self, sources: Sources) -> None:
+        life = self._life
+        for agent in sources.nodes.keys() - set(sources.agents):
+            if sources.nodes[agent].holdings:
+                del sources.nodes[agent].holdings[:]
+                life.out.send([life.roster.nodes[agent]], pb.SupervisorMessage(forget=pb.Forget()))
 
     def _tell(self, keeping: Coordinator, now: float) -> None:
         life, attempt = self._life, self._life.state.attempt
+        if why := keeping.agreement.why_not_keep_dir:
+            self._say_once(keep_dir_words.passed_over(why))
         if self._resumed_attempt != attempt and (resumption := report.resumption(keeping, life.state.kept_past)):
             self._resumed_attempt = attempt
             life.journal.note_resumption(resumption, attempt)
             life.out.say(words.resumed(attempt, resumption))
-        trouble = report.trouble(keeping, now)
-        if trouble and trouble not in self._told and len(self._told) < _MAX_TROUBLES_TOLD:
-            self._told.add(trouble)
-            life.out.say(words.not_keeping(trouble))
-        shown = self._resumed_attempt, trouble, keeping.kept is None, now // _PUBLISH_EVERY_S
+        if trouble := report.trouble(keeping, now):
+            self._say_once(words.not_keeping(trouble))
+        on_disk = self._keep_dir.written_step, self._keep_dir.trouble
+        shown = self._resumed_attempt, trouble, on_disk, keeping.kept is None, now // _PUBLISH_EVERY_S
         self._publisher.report_is_stale |= shown != self._published
         self._published = shown
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._told and len(self._told) < _MAX_TROUBLES_TOLD:
+            self._told.add(text)
+            self._life.out.say(text)

@@ -10,23 +10,32 @@ from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.core.diagnosis.reasons import NodeLeft
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
+from nccl_supervisor.supervisor.core.events import RefusedError
 from nccl_supervisor.supervisor.core.job import phases, plans
+from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
+from nccl_supervisor.supervisor.core.job.leavers import Leavers, can_stay_on
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.job.policy import Policy
 from nccl_supervisor.supervisor.core.job.quorum import Quorum
 from nccl_supervisor.supervisor.core.job.roster import Node
+from nccl_supervisor.supervisor.core.keeping import last_snapshot
 from nccl_supervisor.supervisor.core.wording import endings, job_log
 
 
 class LaunchedPolicy(Policy):
     """We choose the members of each attempt, and the plan that ends an attempt may end the job."""
 
-    def __init__(self, life: Lifecycle) -> None:
+    def __init__(self, life: Lifecycle, keep_dir: KeepDir) -> None:
         super().__init__(life)
+        self._keep_dir = keep_dir
+        self._leavers = Leavers(life, keep_dir)
+        self._signal = 0  # That a member has had, until the workers get it.
         self._quorum = Quorum(life.spec, life.roster)
 
     def start_or_end(self, now: float) -> None:
-        life, quorum = self._life, self._quorum
+        life, quorum, self._signal = self._life, self._quorum, 0
+        if life.state.stop_wanted and not life.state.plan.final:
+            life.change_plan(plans.stop_by_operator())
         overdue = life.state.phase == phases.WAITING and now - life.phase_since >= life.spec.join_timeout_s
         if overdue and not plans.is_ending(life.state.plan) and quorum.count < life.spec.min_nodes:
             life.change_plan(plans.failure(Report.TOO_FEW_NODES, endings.too_few_nodes(quorum.count, life.spec)))
@@ -39,19 +48,33 @@ class LaunchedPolicy(Policy):
         else:
             self._say_waiting(self.waiting_text(), life.phase_since, now)
 
+    def next_world_size(self) -> int | None:
+        life = self._life
+        if plans.is_ending(life.state.plan) or life.state.stop_wanted or self._quorum.count < life.spec.min_nodes:
+            return None
+        return len(self._quorum.choose()) * life.roster.workers
+
     def waiting_text(self) -> str:
         return job_log.waiting_for_nodes(self._quorum.count, self._life.spec)
 
     def defers_to_launcher(self, watch: Watch, now: float) -> bool:
-        return False
+        return self._stop_if_due(watch, now)
 
     def act_on(self, verdict: Verdict, watch: Watch, now: float) -> None:
         self._life.act_on(verdict, now)
 
     def review_members(self, watch: Watch, now: float) -> None:
         life = self._life
-        if (newcomers := self._quorum.newcomers(now)) and now >= life.held_until and watch.observed.is_steady:
-            life.out.say(job_log.restart_for_nodes(newcomers))
+        if self._signal or life.state.stop_wanted:
+            self._stop_if_due(watch, now)
+            return
+        assert life.keeping is not None
+        newcomers = self._quorum.newcomers(now) if now >= life.held_until else 0
+        if not ((self._drained_members() or newcomers) and watch.observed.is_steady):
+            life.keeping.want_last(None)
+        elif not last_snapshot.is_awaited_before_move(life.keeping, now):
+            if not self._drained_members():
+                life.out.say(job_log.restart_for_nodes(newcomers))
             life.restart_without_fault(now)
 
     def spares_wait_s(self) -> float:
@@ -59,6 +82,7 @@ class LaunchedPolicy(Policy):
 
     def close_attempt(self, now: float) -> None:
         life = self._life
+        self._drained_members()
         members, leavers = life.roster.awaited, [node for node in life.roster.members if node.leaving]
         signalled = any(node.leaving and node.leaving.signal for node in leavers)
         if signalled and any(not node.leaving for node in members) and now < life.stopping_since + timeouts.TOGETHER_S:
@@ -72,7 +96,8 @@ class LaunchedPolicy(Policy):
                 life.record(self._verdict_on([node]), Incident.NOTED, now)
         if leavers and not life.state.plan.final:
             self._part_with(leavers, now)
-        life.end_attempt(now, job_ends=plans.is_ending(life.state.plan))
+        # With a --keep-dir, the job ends once that has been seen to.
+        life.end_attempt(now, job_ends=plans.is_ending(life.state.plan) and not self._keep_dir.is_in_use)
 
     def on_greeting(self, node: Node) -> None:
         """The order in force says all."""
@@ -86,15 +111,16 @@ class LaunchedPolicy(Policy):
         life, leaving = self._life, node.leaving or pb.Leaving()
         between_attempts = life.state.phase in phases.BETWEEN_ATTEMPTS
         if node.start is None or between_attempts:
-            if node.hosts_supervisor or (len(life.roster.nodes) == 1 and between_attempts):
+            if between_attempts and life.state.plan.final:
+                return  # It waits only for its last step to be written.
+            if (node.hosts_supervisor and not can_stay_on(node)) or (between_attempts and not self._leavers.staying):
                 self._end(plans.ending_without(node.name, leaving), leaving.signal or signal.SIGTERM, now)
-            else:
-                life.out.dismiss(node, 1)
-                if leaving.reason:
-                    life.out.say(job_log.node_left(node.name, leaving.reason))
+                return
+            if leaving.reason and node not in self._leavers:
+                life.out.say(job_log.node_left(node.name, leaving.reason))
+            self._leavers.add(node, now)
         elif life.live_watch and leaving.signal:
-            # Whether the signal was meant for the whole job shows only when the workers have ended.
-            life.stop_workers(plans.stop_by_signal(leaving.signal, final=False), leaving.signal, now)
+            self._signal = leaving.signal
         elif life.live_watch:
             node.blamed = True
             life.act_on(self._verdict_on([node]), now)
@@ -110,7 +136,68 @@ class LaunchedPolicy(Policy):
             life.restart_without_fault(now, known_to_be_down=life.watch.observed.all_lost)
 
     def stop(self, now: float) -> None:
-        self._end(plans.stop_by_operator(), signal.SIGTERM, now)
+        life = self._life
+        if life.live_watch and self._keep_dir.is_in_use:
+            life.state.stop_wanted = True
+        else:
+            self._end(plans.stop_by_operator(), signal.SIGTERM, now)
+
+    def drain(self, name: str, now: float) -> None:
+        life, node = self._life, self._node_named(name)
+        if node.leaving:
+            return
+        if self._leavers.staying - (node.lost_at is None) < life.spec.min_nodes:
+            raise RefusedError(job_log.no_node_to_spare(node.name, life.spec))
+        node.leaving = pb.Leaving(drained=True)
+        life.roster.changes += 1
+        life.out.say(job_log.draining(node.name))
+        if node.start is None or life.state.phase in phases.BETWEEN_ATTEMPTS:
+            self._leavers.add(node, now)
+
+    def let_leavers_go(self, now: float) -> None:
+        self._leavers.let_go(now)
+
+    def _node_named(self, name: str) -> Node:
+        """Several agents on one machine are told apart by their ids."""
+        nodes, spec = self._life.roster.nodes.values(), self._life.spec
+        found = [node for node in nodes if name in (node.name, f"{node.name}/{node.agent}")]
+        found = found or [
+            node for node in nodes if name.partition(".")[0].lower() == node.name.partition(".")[0].lower()
+        ]
+        if not found:
+            raise RefusedError(job_log.unknown_node(name, spec, sorted({node.name for node in nodes})))
+        if len(found) > 1:
+            raise RefusedError(
+                job_log.ambiguous_node(name, spec, [job_log.node_choice(n.name, n.agent, n.last_place) for n in found])
+            )
+        return found[0]
+
+    def _drained_members(self) -> list[Node]:
+        """A drain is called off if the spare has gone meanwhile."""
+        life = self._life
+        drained = [node for node in life.roster.members if node.leaving and node.leaving.drained]
+        if drained and self._leavers.staying < life.spec.min_nodes and not life.state.plan.final:
+            for node in drained:
+                node.leaving = None
+                life.out.say(job_log.drain_called_off(node.name))
+            life.roster.changes += 1
+            return []
+        return drained
+
+    def _stop_if_due(self, watch: Watch, now: float) -> bool:
+        """The workers get the signal after one more snapshot, if that can outlive their nodes."""
+        life = self._life
+        if not (self._signal or life.state.stop_wanted):
+            return False
+        assert life.keeping is not None
+        can_outlive = self._keep_dir.is_in_use or self._leavers.staying >= life.spec.min_nodes
+        if can_outlive and watch.observed.is_steady and last_snapshot.is_awaited_before_stop(life.keeping, now):
+            return False
+        if life.state.stop_wanted:
+            life.stop_workers(plans.stop_by_operator(), signal.SIGTERM, now)
+        else:  # Whether the signal was meant for the whole job shows only when the workers have ended.
+            life.stop_workers(plans.stop_by_signal(self._signal, final=False), self._signal, now)
+        return True
 
     def _end(self, plan: pb.Plan, signal_number: int, now: float) -> None:
         if self._life.live_watch:
@@ -148,13 +235,13 @@ class LaunchedPolicy(Policy):
         life = self._life
         stopped = life.state.plan.state == Report.STOPPED
         meant_for_the_job = stopped and (len(leavers) == len(life.roster.members) or not life.has_restart_left)
-        if meant_for_the_job or not self._quorum.holds_without(leavers):
+        if meant_for_the_job or not self._leavers.job_holds_without(leavers):
             life.change_plan(plans.ending_without(leavers[0].name, leavers[0].leaving or pb.Leaving()))
             return
         if stopped:
             life.change_plan(life.charge(self._verdict_on(leavers), now))
         for node in leavers:
-            life.out.dismiss(node, 1)
+            self._leavers.add(node, now)
 
     def _verdict_on(self, leavers: list[Node]) -> Verdict:
         workers, leaving = self._life.roster.workers, leavers[0].leaving or pb.Leaving()

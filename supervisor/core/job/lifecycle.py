@@ -11,6 +11,7 @@ import math
 from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.job_state_pb2 import JobState, KeptPast
+from nccl_supervisor.proto.v1.keeping_pb2 import NodeKeeping
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
@@ -21,6 +22,7 @@ from nccl_supervisor.supervisor.core.job.outgoing import Outgoing
 from nccl_supervisor.supervisor.core.job.phases import Trigger
 from nccl_supervisor.supervisor.core.job.roster import Node, Roster
 from nccl_supervisor.supervisor.core.keeping import past
+from nccl_supervisor.supervisor.core.keeping.agreement import Sources
 from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
 from nccl_supervisor.supervisor.core.layout import Layout
 from nccl_supervisor.supervisor.core.wording import job_log
@@ -37,6 +39,7 @@ class Lifecycle:
         self.out = Outgoing(self.roster)
         self.watch: Watch | None = None  # Of the current attempt, or between attempts of the last.
         self.keeping: Coordinator | None = None  # Likewise.
+        self.kept: dict[str, NodeKeeping] = {}  # By agent.
         self.killed: set[int] = set()  # The ranks that still ran when the attempt was told to end.
         self.held_until = -math.inf
         self.phase_since = self.stopping_since = self.backoff_until = now
@@ -66,6 +69,15 @@ class Lifecycle:
         }
         return self.phase_since + limits_s.get(self.state.phase, math.inf)
 
+    def kept_by_node(self) -> dict[str, NodeKeeping]:
+        """Of the nodes that are connected. One that comes back says it again."""
+        nodes = self.roster.nodes
+        self.kept = {agent: own for agent, own in self.kept.items() if agent in nodes and nodes[agent].lost_at is None}
+        return self.kept
+
+    def sources(self) -> Sources:
+        return Sources(self.state.kept_past, [node.agent for node in self.roster.members], self.kept_by_node())
+
     # Starting
 
     def start_attempt(self, chosen: list[Node], start: pb.Start, now: float) -> None:
@@ -94,12 +106,15 @@ class Lifecycle:
         first_id = int((now + timeline.unix_offset) * 1000) + 1
         self.watch = Watch(observed, budget.limits(self.state, self.spec), first_id)
         last_order_id = self.keeping.last_id if self.keeping else 0
-        self.keeping = Coordinator(observed, max(first_id, last_order_id, self.state.kept_past.banned_up_to), now)
+        past_ids = self.state.kept_past.banned_up_to, self.state.kept_past.superseded_below
+        self.keeping = Coordinator(observed, max(first_id, last_order_id, *past_ids), now)
         return self.watch
 
     def note_workers_started(self, now: float) -> None:
         self._move(Trigger.WORKERS_STARTED, now)
         self.journal.timeline.end_phase("start_s", now)
+        if self.watch and any(own.holdings for own in self.kept.values()):  # They can be fetched while workers load.
+            self.watch.observed.keeping_changed = True
 
     def brief(self, node: Node) -> None:
         """Tells a node what it should be doing now."""
@@ -114,7 +129,8 @@ class Lifecycle:
         self.out.send([node], pb.SupervisorMessage(start=node.start))
         self._send_order([node])
         if self.live_watch and self.keeping and self.keeping.order:
-            self.out.send([node], pb.SupervisorMessage(keep=self.keeping.order))
+            order = self.keeping.order_for(node.start.node_rank, self.sources())
+            self.out.send([node], pb.SupervisorMessage(keep=order))
 
     # While the attempt runs
 
@@ -144,7 +160,7 @@ class Lifecycle:
     def ban_kept_state(self, why: KeptPast.Ban.ValueType) -> None:
         """Once the attempt has been told to end, so that no later order can ask for a snapshot."""
         if self.keeping:
-            self.state.kept_past.banned_up_to, self.state.kept_past.ban = self.keeping.last_id, why
+            past.ban(self.state.kept_past, self.keeping, why)
 
     # Ending the attempt
 
@@ -213,7 +229,7 @@ class Lifecycle:
                 self.roster.remove(node)
         if job_ends:
             self.end_job(now)
-        elif backoff_s := budget.backoff_s(self.state, self.spec):
+        elif not self.state.plan.final and (backoff_s := budget.backoff_s(self.state, self.spec)):
             self._move(Trigger.RETRY_LATER, now)
             self.backoff_until = now + backoff_s
             self.out.say(job_log.backoff(backoff_s))

@@ -27,6 +27,10 @@ class Policy(abc.ABC):
         """Called at each event."""
 
     @abc.abstractmethod
+    def next_world_size(self) -> int | None:
+        """None if no attempt can follow as things stand."""
+
+    @abc.abstractmethod
     def waiting_text(self) -> str: ...
 
     # While an attempt runs
@@ -69,6 +73,14 @@ class Policy(abc.ABC):
     @abc.abstractmethod
     def stop(self, now: float) -> None:
         """At an operator's word."""
+
+    @abc.abstractmethod
+    def drain(self, name: str, now: float) -> None:
+        """At an operator's word."""
+
+    @abc.abstractmethod
+    def let_leavers_go(self, now: float) -> None:
+        """Called at each event, after all else."""
 
     def _say_waiting(self, text: str, since: float, now: float) -> None:
         """A count that keeps changing is told every few seconds, and a short wait not at all."""

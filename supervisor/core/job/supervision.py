@@ -9,6 +9,7 @@ from nccl_supervisor.supervisor.core.diagnosis.reasons import AllNodesLost, Node
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job import phases, plans
+from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
 from nccl_supervisor.supervisor.core.job.keep_orders import KeepOrders
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.job.policy import Policy
@@ -24,11 +25,11 @@ _RANKS_SWEPT_PER_S = 40_000
 class Supervision:
     """Joins the watch to the Lifecycle. It remembers only when it may next go through all ranks, and what it said."""
 
-    def __init__(self, life: Lifecycle, policy: Policy, publisher: Publisher) -> None:
+    def __init__(self, life: Lifecycle, policy: Policy, keep_dir: KeepDir, publisher: Publisher) -> None:
         self._life = life
         self._policy = policy
         self._publisher = publisher
-        self._keep_orders = KeepOrders(life, publisher)
+        self._keep_orders = KeepOrders(life, keep_dir, publisher)
         self._next_sweep_at = 0.0
         self._told_of_blocking_wait = False
 

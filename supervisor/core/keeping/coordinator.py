@@ -1,10 +1,8 @@
-"""The orders that make the ranks of one attempt restore the same snapshot, and then take the same ones.
+"""The orders that make the ranks of one attempt take the same snapshots, once they have agreed on what to restore.
 
-1. All ranks restore one snapshot, or none does. RESTORE names one only after every rank has checked it, and a rank that
-   has checked one waits for that order. The choice follows from what the ranks report, so the next supervisor makes
-   the same one.
-2. Once every rank holds a snapshot, such a snapshot always exists. Each TAKE spares the newest one, and a rank writes
-   only to its other buffer. Only the TAKE in force can yield the next: an earlier one's buffer is being written again.
+Once every rank holds a snapshot, such a snapshot always exists. Each TAKE spares the newest one, and a rank writes only
+to its other buffer. Only the TAKE in force can yield the next: an earlier one's buffer is being written again. No TAKE
+goes out while a private part is on its way to a neighbour, so the snapshot that is spared has all its copies.
 """
 
 from __future__ import annotations
@@ -13,6 +11,7 @@ from collections.abc import Collection
 
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder, RankKeeping, Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
+from nccl_supervisor.supervisor.core.keeping.agreement import Agreement, Sources
 from nccl_supervisor.supervisor.core.keeping.pace import Pace
 
 
@@ -25,10 +24,10 @@ class Coordinator:
         self.order: KeepOrder | None = None
         self.kept: Snapshot | None = None
         self.pace = Pace()
+        self.agreement = Agreement(observed.layout, observed.node_names)
         self.agreed = False  # Every rank has left keep().
-        self.banned = False  # There was a snapshot to restore, but for a ban.
-        self.without_state: list[int] = []  # The ranks that held nothing when there was none.
         self.awaited_since = now  # When a rank last had yet to commit, though no other rank had.
+        self.last_wanted_at: float | None = None  # Since when the attempt waits for its last snapshot.
         self._observed = observed
         self._last_id = last_id
 
@@ -51,37 +50,50 @@ class Coordinator:
         """Then one step number would stand for different moments."""
         return len({rank.first_step for rank in self.ranks.values() if rank.HasField("first_step")}) > 1
 
-    def review(self, banned_up_to: int, now: float) -> KeepOrder | None:
-        """The next order, if one is due."""
+    @property
+    def has_last(self) -> bool:
+        """Every rank has sealed the last snapshot, and stays in that commit."""
+        return self.order is not None and self.order.is_last and self.kept is not None and self.kept.id == self.order.id
+
+    def new_id(self, above: int = 0) -> int:
+        self._last_id = max(self.last_id, above) + 1
+        return self._last_id
+
+    def want_last(self, since: float | None) -> None:
+        """None if the attempt is to go on after all."""
+        if (since is None) != (self.last_wanted_at is None):
+            self.last_wanted_at, self._observed.keeping_changed = since, True
+
+    def order_for(self, place: int, sources: Sources) -> KeepOrder:
+        assert self.order is not None
+        order, candidate = KeepOrder(), self.agreement.candidate
+        order.CopyFrom(self.order)
+        if order.kind == KeepOrder.CHECK and candidate and place in candidate.fetches:
+            order.MergeFrom(candidate.fetches[place])
+        elif order.kind == KeepOrder.TAKE and (nodes := len(sources.agents)) > 1:
+            # Nodes that are close by rank tend to share a rack, and to fail together.
+            neighbour = sources.nodes.get(sources.agents[(place + nodes // 2) % nodes])
+            if neighbour and neighbour.HasField("peer"):
+                order.neighbour.CopyFrom(neighbour.peer)
+        return order
+
+    def review(self, sources: Sources, now: float) -> bool:
+        """Returns whether there is a new order."""
         if not all(seen.pid or seen.HasField("exit") for seen in self._observed.seen.values()):
-            return None  # What that rank's node holds is not known yet.
+            return False  # What that rank's node holds is not known yet.
         ranks = [self.ranks.get(rank, RankKeeping()) for rank in range(self.world_size)]
         if not any(rank.HasField("first_step") for rank in ranks):
             self.awaited_since = now
         self.agreed |= all(rank.stage > RankKeeping.AGREEING for rank in ranks)
-        wanted = self._plan(ranks) if self.agreed else self._agree(ranks, banned_up_to)
-        if wanted is None or (wanted.kind != KeepOrder.TAKE and self._is_in_force(wanted)):
-            return None
-        wanted.id = self._last_id = self.last_id + 1
-        self.order = wanted
-        return wanted
-
-    def _is_in_force(self, wanted: KeepOrder) -> bool:
-        return self.order is not None and (self.order.kind, self.order.snapshot) == (wanted.kind, wanted.snapshot)
-
-    def _agree(self, ranks: list[RankKeeping], banned_up_to: int) -> KeepOrder | None:
-        if self.order and self.order.kind == KeepOrder.RESTORE:
-            return None
-        newest = _newest_common(ranks)
-        self.banned = newest is not None and newest.id <= banned_up_to
-        has_gone_on = any(rank.stage > RankKeeping.AGREEING and not rank.restored for rank in ranks)
-        if newest is None or self.banned or has_gone_on:
-            self.kept = None
-            self.without_state = [number for number, rank in enumerate(ranks) if not rank.held]
-            return KeepOrder(kind=KeepOrder.RESTORE)
-        self.kept = newest
-        all_can = all(rank.checked == newest.id for rank in ranks)
-        return KeepOrder(kind=KeepOrder.RESTORE if all_can else KeepOrder.CHECK, snapshot=newest.id)
+        wanted = self.agreement.review(ranks, sources)
+        if self.agreed:  # An earlier supervisor may have decided. To repeat that would drop the snapshots taken since.
+            wanted = self._plan(ranks)
+        elif wanted:
+            self.kept = _newest_common(ranks, among=[wanted.snapshot])
+        if wanted is None or (wanted.kind == KeepOrder.STOP and self.order and self.order.kind == KeepOrder.STOP):
+            return False
+        wanted.id, self.order = self.new_id(above=wanted.snapshot), wanted
+        return True
 
     def _plan(self, ranks: list[RankKeeping]) -> KeepOrder | None:
         if any(rank.stage == RankKeeping.OFF for rank in ranks) or self.counts_differ:
@@ -89,11 +101,13 @@ class Coordinator:
             return KeepOrder(kind=KeepOrder.STOP)
         order = self.order if self.order and self.order.kind == KeepOrder.TAKE else None
         self.kept = _newest_common(ranks, among=(order.snapshot, order.id) if order else None)
-        if not all(rank.stage == RankKeeping.READY for rank in ranks):
+        if not all(rank.stage == RankKeeping.READY and not rank.copying for rank in ranks):
             return None
         if not (order or self.kept) and any(rank.answered != rank.order for rank in ranks):
             return None  # The last supervisor's TAKE may yet yield the first snapshot, and ours would not spare it.
-        last_step = None
+        last_step, is_last = None, self.last_wanted_at is not None
+        if is_last and self.has_last:
+            return None
         if order:
             missed = [rank for rank in ranks if rank.answered == order.id and not _holds(rank, order.id)]
             sealed = self.kept is not None and self.kept.id == order.id
@@ -101,10 +115,12 @@ class Coordinator:
                 late = any(rank.late for rank in missed)
                 self.pace.note_answer(late=late)
                 last_step = None if late else self.kept.step if self.kept and sealed else order.step
-            elif not self.pace.is_too_far_off(ranks, order.step):
+            elif order.is_last == is_last and not self.pace.is_too_far_off(ranks, order.step):
                 return None
-        step = self.pace.next_step(ranks, last_step)
-        return KeepOrder(kind=KeepOrder.TAKE, snapshot=self.kept.id if self.kept else 0, step=step)
+        step = self.pace.next_step(ranks, None if is_last else last_step)
+        # After a resize, the ranks that have kept their numbers hold the only step there is.
+        spared = self.kept.id if self.kept else ranks[0].checked if ranks[0].resized else 0
+        return KeepOrder(kind=KeepOrder.TAKE, snapshot=spared, step=step, is_last=is_last)
 
 
 def _holds(rank: RankKeeping, snapshot_id: int) -> bool:
@@ -112,6 +128,8 @@ def _holds(rank: RankKeeping, snapshot_id: int) -> bool:
 
 
 def _newest_common(ranks: list[RankKeeping], among: Collection[int] | None = None) -> Snapshot | None:
+    def is_common(snapshot: Snapshot) -> bool:
+        return all(any((own.id, own.step) == (snapshot.id, snapshot.step) for own in rank.held) for rank in ranks)
+
     candidates = (each for each in ranks[0].held if among is None or each.id in among)
-    common = (each for each in candidates if all(each in rank.held for rank in ranks))
-    return max(common, key=lambda snapshot: snapshot.id, default=None)
+    return max(filter(is_common, candidates), key=lambda snapshot: snapshot.id, default=None)

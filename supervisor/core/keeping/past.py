@@ -21,12 +21,30 @@ def close_attempt(
         past.ClearField("reached_step")
         past.ClearField("fault")
         return KeptPast.FINISHED
+    if any(rank.unloadable for rank in attempt.ranks.values()):
+        if _is_from_keep_dir(attempt):
+            past.keep_dir_banned_up_to = attempt.last_id
+        past.superseded_below = attempt.last_id + 1  # Replicas would bring it back.
     fault = _signature(incident) if incident else ""
     same_again = bool(fault) and fault == past.fault and attempt.step <= past.reached_step
     past.fault = fault
     if any(rank.HasField("first_step") for rank in attempt.ranks.values()):
         past.reached_step, past.step_s = attempt.step, pace.step_s(attempt.ranks.values()) or past.step_s
     return KeptPast.SAME_FAULT if same_again and _has_used_kept_state(attempt) else KeptPast.NO_BAN
+
+
+def ban(past: KeptPast, attempt: Coordinator, why: KeptPast.Ban.ValueType) -> None:
+    """After the same fault twice, the next older source is tried. A later launch may have a mended script."""
+    past.banned_up_to, past.ban = attempt.last_id, why
+    if why != KeptPast.SAME_FAULT:
+        past.retired_up_to = past.banned_up_to
+    if why != KeptPast.SAME_FAULT or _is_from_keep_dir(attempt):
+        past.keep_dir_banned_up_to = past.banned_up_to
+
+
+def _is_from_keep_dir(attempt: Coordinator) -> bool:
+    decision = attempt.agreement.decision
+    return (decision is not None and decision.from_keep_dir) or any(r.from_keep_dir for r in attempt.ranks.values())
 
 
 def _has_used_kept_state(attempt: Coordinator) -> bool:

@@ -51,25 +51,19 @@ def trouble(attempt: Coordinator, now: float) -> str:
 
 
 def resumption(attempt: Coordinator, past: KeptPast) -> Resumption | None:
-    """None until the script has said where it stands, and in a job's first attempt."""
+    """None until the script has said where it stands, and in a first attempt that has restored nothing."""
     first = next((rank for rank in attempt.ranks.values() if rank.HasField("first_step")), None)
-    if first is None or not attempt.agreed or not past.HasField("reached_step"):
+    if first is None or not attempt.agreed or not (past.HasField("reached_step") or first.restored):
         return None
-    lost = max(past.reached_step - first.first_step, 0)
+    lost, from_memory = max(past.reached_step - first.first_step, 0), first.restored and not first.from_keep_dir
+    candidate = attempt.agreement.candidate
     return Resumption(
         step=first.first_step,
-        from_memory=first.restored,
-        reason="" if first.restored else _why_not_from_memory(attempt, past),
+        from_memory=from_memory,
+        from_keep_dir=first.from_keep_dir,
+        reason="" if from_memory or not past.HasField("reached_step") else attempt.agreement.why_not_memory,
+        moved=candidate.moved if candidate else "",
+        resized=first.resized,
         lost_steps=lost,
         repeated_s=lost * past.step_s,
     )
-
-
-def _why_not_from_memory(attempt: Coordinator, past: KeptPast) -> str:
-    if attempt.banned:
-        return words.BANNED[past.ban]
-    if refused := [number for number, rank in attempt.ranks.items() if rank.refusal]:
-        return words.of_rank(min(refused), attempt.ranks[min(refused)].refusal)
-    if 0 < len(attempt.without_state) < attempt.world_size:
-        return words.without_state(attempt.without_state)
-    return words.NOTHING_KEPT

@@ -10,6 +10,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Plan
 
 SPARE = "the job has all its nodes, so this one waits as a spare"
+STAYS_TO_SUPERVISE = "this node gets no more ranks, and stays on to supervise the job"
 NO_WORKERS_YET = "waiting for the launcher to start workers"
 RESTART_FOR_OPERATOR = "restarting, since an operator has asked for it. This uses none of --max-restarts."
 EXTERNAL_RESTART = "ending the workers, since an operator has asked for a restart. Their launcher counts it."
@@ -79,6 +80,35 @@ def spares_hold_back(spec: JobSpec) -> str:
 
 def node_left(name: str, why: str) -> str:
     return f"{plain(name)} has left the job: {plain(why)}"
+
+
+def draining(name: str) -> str:
+    return f"draining {plain(name)}, since an operator has asked for it. This uses none of --max-restarts."
+
+
+def drain_called_off(name: str) -> str:
+    return f"not draining {plain(name)} after all, since the job no longer has a node to spare"
+
+
+def no_node_to_spare(name: str, spec: JobSpec) -> str:
+    return f"job {spec.name} has no spare for the ranks of {plain(name)}. Start one more node with the same command"
+
+
+def unknown_node(name: str, spec: JobSpec, known: Sequence[str]) -> str:
+    return f"job {spec.name} has no node named {plain(name)}. It has {_names(known)}"
+
+
+def node_choice(name: str, agent: str, place: int | None) -> str:
+    return f"{name}/{agent} ({'a spare' if place is None else f'node rank {place}'})"
+
+
+def ambiguous_node(name: str, spec: JobSpec, choices: Sequence[str]) -> str:
+    return f"several nodes of job {spec.name} are named {plain(name)}. Give one of: {plain(', '.join(choices[:8]))}"
+
+
+def hand_over_cut_short(name: str, spec: JobSpec) -> str:
+    limit = f"--shutdown-timeout ({spec.shutdown_timeout_s:g} s)"
+    return f"{plain(name)} has not passed on its kept state within {limit}, and must leave"
 
 
 def launcher_stops(attempt: int, ranks: Iterable[int]) -> str:

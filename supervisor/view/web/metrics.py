@@ -50,6 +50,11 @@ _KEEPING_GAUGES: dict[str, tuple[str, Callable[[Keeping], float | None]]] = {
     "keeping_cost_ratio": ("The share of the time for which snapshots hold up training.", lambda each: each.cost_share),
     "keeping_bytes": ("Host memory that holds kept state, on all nodes.", lambda keeping: keeping.bytes),
     "keeping_trouble": ("1 while new steps cannot be kept.", lambda keeping: bool(keeping.trouble)),
+    "written_step": (
+        "The newest step in --keep-dir.",
+        lambda keeping: keeping.written_step if keeping.HasField("written_step") else None,
+    ),
+    "keep_dir_trouble": ("1 while --keep-dir cannot be written.", lambda keeping: bool(keeping.keep_dir_trouble)),
 }
 
 

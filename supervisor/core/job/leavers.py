@@ -1,0 +1,73 @@
+"""The nodes that are on their way out of a job. Each stays while its kept state or its supervisor is needed."""
+
+from __future__ import annotations
+
+import math
+
+from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.supervisor.core.job import phases, plans
+from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
+from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
+from nccl_supervisor.supervisor.core.job.roster import Node
+from nccl_supervisor.supervisor.core.wording import job_log
+
+
+def can_stay_on(node: Node) -> bool:
+    """Nothing is about to end its process."""
+    return node.leaving is not None and (node.leaving.unfit or node.leaving.drained) and not node.leaving.signal
+
+
+class Leavers:
+    """Those that have no ranks any more, and by when each must be let go."""
+
+    def __init__(self, life: Lifecycle, keep_dir: KeepDir) -> None:
+        self._life = life
+        self._keep_dir = keep_dir
+        self._deadlines: dict[Node, float] = {}
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._deadlines
+
+    @property
+    def staying(self) -> int:
+        return sum(node.leaving is None for node in self._life.roster.connected)
+
+    def job_holds_without(self, leavers: list[Node]) -> bool:
+        """A scheduler replaces an unfit node, so that one is worth a wait. But only once its process has ended."""
+        hosts, has_enough = (
+            [node for node in leavers if node.hosts_supervisor],
+            self.staying >= self._life.spec.min_nodes,
+        )
+        if hosts:
+            return has_enough and can_stay_on(hosts[0])
+        return has_enough or (self.staying > 0 and all(node.leaving and node.leaving.unfit for node in leavers))
+
+    def add(self, node: Node, now: float) -> None:
+        life, leaving = self._life, node.leaving or pb.Leaving()
+        if node not in self._deadlines:
+            if leaving.drained:
+                life.out.send([node], pb.SupervisorMessage(leave=leaving))
+            if node.hosts_supervisor:
+                life.out.say(job_log.STAYS_TO_SUPERVISE, [node])
+        deadline = math.inf if can_stay_on(node) else now + life.spec.shutdown_timeout_s
+        self._deadlines[node] = min(self._deadlines.get(node, math.inf), deadline)
+
+    def let_go(self, now: float) -> None:
+        life = self._life
+        for node, deadline in list(self._deadlines.items()):
+            if life.roster.nodes.get(node.agent) is not node:
+                del self._deadlines[node]
+            elif not node.hosts_supervisor and (not (is_needed := self._is_needed(node)) or now >= deadline):
+                if is_needed:
+                    life.out.say(job_log.hand_over_cut_short(node.name, life.spec))
+                life.out.dismiss(node, 0 if node.leaving and node.leaving.drained else 1)
+
+    def _is_needed(self, node: Node) -> bool:
+        life, phase = self._life, self._life.state.phase
+        if node.agent not in life.kept or not life.kept[node.agent].holdings or life.keeping is None:
+            return False
+        if self._keep_dir.is_holding_up or self._keep_dir.needs(node.agent) or phase in phases.STOPPING:
+            return True
+        if phase in phases.BETWEEN_ATTEMPTS:
+            return not plans.is_ending(life.state.plan) and self.staying >= life.spec.min_nodes
+        return life.keeping.agreement.may_need_other_nodes(life.sources())
