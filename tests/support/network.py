@@ -23,14 +23,16 @@ class Network:
 
     def start(self, number, *flags, script=TRAINING):
         """Host 0 has the supervisor, and rank 0."""
-        host = self._add(number)
-        self._ip(f"{self._prefix}-switch", f"link add port{number} up master bridge0 type veth peer eth0 netns {host}")
-        for command in ("link set lo up", "link set eth0 up", f"address add 10.77.0.{number + 1}/24 dev eth0"):
-            self._ip(host, command)
+        if f"{self._prefix}-{number}" not in self._made:
+            self._plug_in(number)
         named = ["unshare", "--uts", "sh", "-c", f'hostname host{number} && exec "$@"', "-"]
         common = ["--rdzv-backend=c10d", f"--rdzv-endpoint=10.77.0.1:{PORT}", "--nnodes=2", "--node-timeout=3"]
-        options = {"command": ["ip", "netns", "exec", host, *named, *SUPERVISOR], "env": {"GLOO_SOCKET_IFNAME": "eth0"}}
+        options = {"command": [*self.inside(number), *named, *SUPERVISOR], "env": {"GLOO_SOCKET_IFNAME": "eth0"}}
         return self._sandbox.start(*common, *flags, *script, **options)
+
+    def inside(self, number):
+        """What goes before a command that is to run on that host."""
+        return ["ip", "netns", "exec", f"{self._prefix}-{number}"]
 
     def start_two(self, *flags):
         nodes = [self.start(number, *flags) for number in range(2)]
@@ -56,6 +58,12 @@ class Network:
         for name in self._made:
             subprocess.run(["ip", "netns", "delete", name], check=True)
 
+    def _plug_in(self, number):
+        host = self._add(number)
+        self._ip(f"{self._prefix}-switch", f"link add port{number} up master bridge0 type veth peer eth0 netns {host}")
+        for command in ("link set lo up", "link set eth0 up", f"address add 10.77.0.{number + 1}/24 dev eth0"):
+            self._ip(host, command)
+
     def _add(self, suffix):
         subprocess.run(["ip", "netns", "add", f"{self._prefix}-{suffix}"], check=True)
         self._made.append(f"{self._prefix}-{suffix}")
@@ -66,7 +74,7 @@ class Network:
         subprocess.run(["ip", "-n", namespace, *command.split()], check=True)
 
     def _nft(self, number, script):
-        command = ["ip", "netns", "exec", f"{self._prefix}-{number}", "nft", "-f", "-"]
+        command = [*self.inside(number), "nft", "-f", "-"]
         subprocess.run(command, input=f"{script}\n", text=True, check=True)
 
 
