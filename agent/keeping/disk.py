@@ -17,6 +17,7 @@ from nccl_supervisor.ncclext.shared.keep_messages import Part
 from nccl_supervisor.proto.text import seconds_text
 from nccl_supervisor.proto.timeouts import DISK_STILL_S
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskAnswer, DiskOrder
+from nccl_supervisor.proto.v1.keeping_pb2 import WrittenStep
 
 _MOST_WRITERS = 4
 _LOOK_EVERY_S = 0.25
@@ -81,7 +82,7 @@ class Disk:
             if order.HasField("list"):
                 listing = functools.partial(place.resumable, order.list.retire_up_to, order.list.why)
                 steps, answer.passed_over = await in_thread(listing)
-                answer.steps.extend({"id": each.id, "step": each.step} for each in steps)  # type: ignore[misc]
+                answer.steps.extend(WrittenStep(id=each.id, step=each.step) for each in steps)
             elif order.HasField("write"):
                 begin = functools.partial(place.begin, step, launch, order.launched_at)
                 await self._write(begin, step, list(map(part_of, order.write.parts)), progress)

@@ -22,6 +22,7 @@ from nccl_supervisor.proto.transport import new_id
 
 _OWNER = "owner.json"
 _RETIRED = "retired.txt"
+_OWNER_FIELDS: dict[str, Any] = {"format": int, "job": str, "launch": str, "launched_at": float}
 _STEPS_KEPT = 2
 
 
@@ -50,10 +51,10 @@ class Folder:
 
     def begin(self, step: StepFolder, launch: str, launched_at: float) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        ours: dict[str, Any] = {"format": keep_dir.FORMAT, "job": self.job, "launch": launch, "launched_at": launched_at}
+        ours = dict(zip(_OWNER_FIELDS, (keep_dir.FORMAT, self.job, launch, launched_at), strict=True))
         if self._read_owner() is None:
             _write_whole(self.path / _OWNER, json.dumps(ours), unless_there=True)
-        owner = self._read_owner() or ours
+        owner: dict[str, Any] = self._read_owner() or ours
         self._check_owner(owner)
         if owner["launch"] != launch:
             if owner["launched_at"] > launched_at:
@@ -102,9 +103,6 @@ class Folder:
         if owner and owner["job"] != self.job:
             cure = f"Give this job another folder, or {shlex.quote('--job=' + owner['job'])} if it is that job"
             raise FolderError(f"it belongs to job {owner['job']}, and this is {self.job}. {cure}")
-
-
-_OWNER_FIELDS: dict[str, Any] = {"format": int, "job": str, "launch": str, "launched_at": float}
 
 
 def write_unsynced(path: Path, pieces: Iterable[memoryview]) -> BinaryIO:

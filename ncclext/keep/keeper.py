@@ -93,12 +93,13 @@ class Keeper:
     def take_if_due(self, state: State, step: int) -> None:
         """An order is for the first resumable commit at its step or after it."""
         order, earlier_chance, self._last_chance = self._order, self._last_chance, step
-        if self._is_busy:
+        is_due = order is not None and step >= order.take["step"]
+        if self._is_busy and not is_due:
             return
-        if order and (self._has_jumped or earlier_chance >= order.take["step"]):
+        if order and (self._is_busy or self._has_jumped or earlier_chance >= order.take["step"]):
             self._order, self._has_jumped = None, False
             self._hand_over(functools.partial(self._tell, {"answered": order.take["id"], "late": True}))
-        elif self._must_measure or (order and step >= order.take["step"]):
+        elif self._must_measure or is_due:
             self._order, self._must_measure = None, False
             take, buffer = (order.take | {"step": step}, order.buffer) if order else (None, None)
             try:
@@ -177,7 +178,10 @@ class Keeper:
         self._end_order()
         if self._status["stage"] == "OFF":
             return
-        if "take" in answer and self._buffers:
+        if "take" in answer and answer["take"].get("is_last") and self._last_chance >= answer["take"]["step"]:
+            # Not at the next commit, which never comes while other ranks stay in this one.
+            self._tell({"answered": answer["take"]["id"], "late": True})
+        elif "take" in answer and self._buffers:
             self._order = _Order(answer["take"], self._buffers[answer["take"]["buffer"]], self._order_is_over)
         elif "take" in answer:
             self._tell({"answered": answer["take"]["id"], "late": False})

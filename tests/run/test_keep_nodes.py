@@ -89,7 +89,7 @@ def test_shards_come_from_keep_dir_after_a_nodes_death_and_after_a_preemption(sa
 
     step, how = job.resumed(1)
     assert step >= written
-    assert how.startswith(" from --keep-dir, since rank 1's shard of model was on no other node;")
+    assert how.startswith(" from --keep-dir, since no other node had rank 1's shard of model;")
 
     job.wait_until_kept(1)
     for number in (0, 2):
@@ -124,25 +124,24 @@ def test_an_elastic_job_keeps_what_its_ranks_had_in_common(make_job, backend):
 
 @pytest.mark.parametrize("victim", ["giver", "taker"])
 def test_a_death_in_the_middle_of_a_hand_over(sandbox, make_job, victim):
-    sandbox.script(str(1 << 20), "size-1")
+    sandbox.script(str(1 << 22), "size-1")
     job = make_job(COUNTING, "-", "--hang-timeout=2")
     job.start(0)
     job.start(1)
     job.wait_until_kept(0)
     job.start_spare(2)
-    job.network.throttle(1, "100kbit")
+    job.network.throttle(1, "10mbit")
     job.command("drain", "host1")
-    job.host.wait_for(lambda: "keep()" in job.command("status").stdout, "the ranks to wait for the transfer")
+    job.host.wait_for(lambda: job.network.received_bytes(2) > 6 << 20, "the ranks to wait past their timeout")
 
     if victim == "giver":
         job.kill(1)
-        job.network.throttle(1, "10gbit")  # Its kernel has yet to say that the connection has ended.
         step, how = job.resumed(1)
         assert step == 3
         assert how.startswith(", not from memory, since on host2, host1 did not give the kept weights: ")
     else:
-        job.start_spare(3)
         job.kill(2)
+        job.start(3)
         job.network.throttle(1, "10gbit")
         assert job.resumed(2)[1] == " from memory, rank 1 from host1; no step lost"
         job.nodes[1].finish(0)

@@ -54,6 +54,9 @@ class Network:
         limit = f"qdisc replace dev eth0 root tbf rate {rate} burst 64k latency 50ms"
         subprocess.run(["tc", "-n", f"{self._prefix}-{number}", *limit.split()], check=True)
 
+    def received_bytes(self, number):
+        return int(subprocess.check_output([*self.inside(number), "cat", "/sys/class/net/eth0/statistics/rx_bytes"]))
+
     def close(self):
         for name in self._made:
             subprocess.run(["ip", "netns", "delete", name], check=True)

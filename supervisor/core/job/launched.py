@@ -104,6 +104,8 @@ class LaunchedPolicy(Policy):
 
     def on_spare(self, node: Node) -> None:
         life = self._life
+        if self._leavers.take_back(node):
+            return
         if life.state.phase not in phases.BETWEEN_ATTEMPTS and len(life.roster.members) == life.spec.max_nodes:
             life.out.say(job_log.SPARE, [node])
 
@@ -234,7 +236,8 @@ class LaunchedPolicy(Policy):
         """Go on without these nodes if the job can."""
         life = self._life
         stopped = life.state.plan.state == Report.STOPPED
-        meant_for_the_job = stopped and (len(leavers) == len(life.roster.members) or not life.has_restart_left)
+        all_signalled = all(node.leaving and node.leaving.signal for node in life.roster.members)
+        meant_for_the_job = stopped and (all_signalled or not life.has_restart_left)
         if meant_for_the_job or not self._leavers.job_holds_without(leavers):
             life.change_plan(plans.ending_without(leavers[0].name, leavers[0].leaving or pb.Leaving()))
             return

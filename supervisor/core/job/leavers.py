@@ -24,6 +24,7 @@ class Leavers:
         self._life = life
         self._keep_dir = keep_dir
         self._deadlines: dict[Node, float] = {}
+        self._drained: set[str] = set()  # By agent, since one that is cut off comes back as a new node.
 
     def __contains__(self, node: Node) -> bool:
         return node in self._deadlines
@@ -46,11 +47,19 @@ class Leavers:
         life, leaving = self._life, node.leaving or pb.Leaving()
         if node not in self._deadlines:
             if leaving.drained:
+                self._drained.add(node.agent)
                 life.out.send([node], pb.SupervisorMessage(leave=leaving))
             if node.hosts_supervisor:
                 life.out.say(job_log.STAYS_TO_SUPERVISE, [node])
         deadline = math.inf if can_stay_on(node) else now + life.spec.shutdown_timeout_s
         self._deadlines[node] = min(self._deadlines.get(node, math.inf), deadline)
+
+    def take_back(self, node: Node) -> bool:
+        """Returns whether this new spare is a drained node that has not heard of it."""
+        if node.agent in self._drained and node.leaving is None:
+            node.leaving = pb.Leaving(drained=True)
+            self.add(node, math.inf)
+        return node in self
 
     def let_go(self, now: float) -> None:
         life = self._life

@@ -46,12 +46,6 @@ class Quorum:
         more_may_follow = 0 < len(sound) < room and now - sound[-1].arrived_at < timeouts.TOGETHER_S
         return 0 if more_may_follow else min(len(sound), room)
 
-    def holds_without(self, leavers: list[Node]) -> bool:
-        """A scheduler replaces an unfit node, so that one is worth a wait."""
-        staying = sum(node.leaving is None for node in self._roster.connected)
-        replaceable = staying > 0 and all(node.leaving and node.leaving.unfit for node in leavers)
-        return not any(node.hosts_supervisor for node in leavers) and (staying >= self._spec.min_nodes or replaceable)
-
     def choose(self) -> list[Node]:
         """The members of the next attempt, by place."""
         available = [node for node in self._roster.nodes.values() if node.available]

@@ -27,11 +27,11 @@ def on_node(name: str, text: str) -> str:
 
 
 def lost_part(rank: int, part: Part) -> str:
-    return f"rank {rank}'s {_part_text(part)} was on no other node"
+    return f"no other node had rank {rank}'s {_part_text(part)}"
 
 
 def out_of_reach(rank: int, part: Part) -> str:
-    return f"rank {rank}'s {_part_text(part)} is on a node that others cannot reach"
+    return f"the node with rank {rank}'s {_part_text(part)} cannot be reached by others"
 
 
 def not_replicated(value: str, then: int, now: int) -> str:
