@@ -50,7 +50,8 @@ FAREWELL_S = 6.0  # An agent whose launcher has ended waits so long for a verdic
 LAST_SNAPSHOT_S = 5.0
 AGENT_LAST_SNAPSHOT_S = 7.0
 
-# Kept state on its way. A worker that waits for it gives up after 30 s without a word.
+# Kept state on its way. A worker that waits for it gives up unless it is reminded.
+REMIND_EVERY_S = 5.0
 PEER_CONNECT_S = 3.0
 PEER_SILENT_S = 10.0
 DISK_LISTING_S = 20.0

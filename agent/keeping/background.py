@@ -38,7 +38,7 @@ class Progress:
             yield piece
 
 
-async def in_thread(work: Callable[[], _T]) -> _T:
+def start(work: Callable[[], _T]) -> concurrent.futures.Future[_T]:
     future: concurrent.futures.Future[_T] = concurrent.futures.Future()
 
     def run() -> None:
@@ -49,7 +49,11 @@ async def in_thread(work: Callable[[], _T]) -> _T:
                 future.set_exception(error)
 
     threading.Thread(target=run, name="keeping", daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
+
+
+async def in_thread(work: Callable[[], _T]) -> _T:
+    return await asyncio.wrap_future(start(work))
 
 
 async def each_in_threads(works: Iterable[Callable[[], None]], most: int = 8) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine
-from typing import BinaryIO
+from concurrent.futures import Future
 
 from nccl_supervisor.agent.keeping import background, folder
 from nccl_supervisor.agent.keeping.background import AbandonedError, Progress, in_thread
@@ -100,17 +100,19 @@ class Disk:
     async def _write(self, begin: Callable[[], None], step: StepFolder, parts: list[Part], progress: Progress) -> None:
         if len(self._reading) < len(parts):
             raise FolderError("the step has left the memory")
-        files: list[BinaryIO] = []
+        syncs: list[Future[None]] = []
 
         def write(part: Part, extent: Extent) -> None:
-            files.append(folder.write_unsynced(step.file_of(part), progress.watching(extent.pieces())))
+            file = folder.write_unsynced(step.file_of(part), progress.watching(extent.pieces()))
+            # Even if another part fails: a file that stays open keeps its place on a full disk.
+            syncs.append(background.start(functools.partial(folder.sync_and_close, file)))
 
         writes = [functools.partial(write, *pair) for pair in zip(parts, self._reading, strict=True)]
         await _while_moving(in_thread(begin), progress)
         await _while_moving(background.each_in_threads(writes, _MOST_WRITERS), progress)
         del writes  # A sync may take minutes, and should hold no memory.
         self._let_go()
-        await background.each_in_threads(functools.partial(folder.sync_and_close, file) for file in files)
+        await asyncio.gather(*map(asyncio.wrap_future, syncs))
 
 
 async def _while_moving(work: Coroutine[None, None, None], progress: Progress) -> None:

@@ -18,11 +18,10 @@ from nccl_supervisor.agent.keeping.neighbour import Neighbour
 from nccl_supervisor.agent.keeping.peers import PeerClient, PeerServer, PeerSettings
 from nccl_supervisor.agent.runtime.clock import Clock
 from nccl_supervisor.proto.text import plain, seconds_text, size_text
+from nccl_supervisor.proto.timeouts import REMIND_EVERY_S
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskOrder
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder, NodeKeeping, Peer
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello
-
-_REMIND_EVERY_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ class NodeKeeper:
     async def _remind(self) -> None:
         """A worker that hears nothing for long gives up."""
         while True:
-            await asyncio.sleep(_REMIND_EVERY_S)
+            await asyncio.sleep(REMIND_EVERY_S)
             for link in self._links.values():
                 link.remind()
 

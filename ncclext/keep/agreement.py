@@ -20,8 +20,7 @@ from nccl_supervisor.ncclext.keep.stored import MismatchError, StoredRank, Store
 from nccl_supervisor.ncclext.shared.keep_dir import DamagedError, StepFolder
 from nccl_supervisor.ncclext.shared.keep_messages import Elsewhere, KeepAnswer, Sealed, Status
 from nccl_supervisor.ncclext.shared.messages import clip
-
-_ORDER_S = 30.0
+from nccl_supervisor.ncclext.shared.timeouts import KEEP_ORDER_S
 
 
 class Outcome(NamedTuple):
@@ -55,14 +54,14 @@ def _agree(link: Link, state: State, live: tree.Parts, files: list[int]) -> Outc
     refusal: Status = {}
     while True:
         try:
-            order, new_files = link.receive(None if checked else _ORDER_S)
+            order, new_files = link.receive(None if checked else KEEP_ORDER_S)
         except (EOFError, OSError) as error:
             if checked:
                 raise RuntimeError("keep() lost its agent while the ranks were agreeing on what to restore") from error
             return Outcome(refusal)
         files += new_files
         if not order:
-            return Outcome({"refusal": f"no word came from the supervisor within {_ORDER_S:g} s"})
+            return Outcome({"refusal": f"no word came from the supervisor within {KEEP_ORDER_S:g} s"})
         if "part" in order:
             parts[order["part"]["digest"]] = files[-1], order["part"]["offset"]
         elif "restore" in order:

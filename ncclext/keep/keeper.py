@@ -25,10 +25,10 @@ from nccl_supervisor.ncclext.runtime.current import ScriptListener
 from nccl_supervisor.ncclext.shared import memory
 from nccl_supervisor.ncclext.shared.keep_messages import KeepAnswer, Sealed, Status, Take, whole_blocks
 from nccl_supervisor.ncclext.shared.messages import clip
+from nccl_supervisor.ncclext.shared.timeouts import LAST_COMMIT_S
 
 _RECONNECT_S = 0.5
 _JOIN_S = 10.0
-_LAST_COMMIT_S = 30.0  # If the attempt has not been ended by then, its supervisor is away.
 _FAILURES_IN_A_ROW = 3
 _COST_SAMPLES = 7
 _LEAST_COST_SAMPLES = 3  # The first snapshot into each buffer costs more than those that follow.
@@ -109,7 +109,7 @@ class Keeper:
             self._is_busy = True
             self._hand_over(task)
             if order and order.take.get("is_last"):  # Any further step would be done again by the next attempt.
-                order.is_over.wait(_LAST_COMMIT_S)
+                order.is_over.wait(LAST_COMMIT_S)
 
     def _hand_over(self, task: Callable[[], None]) -> None:
         self._tasks.append(task)

@@ -138,7 +138,7 @@ def test_a_death_in_the_middle_of_a_hand_over(sandbox, make_job, victim):
         job.kill(1)
         step, how = job.resumed(1)
         assert step == 3
-        assert how.startswith(", not from memory, since on host2, host1 did not give the kept weights: ")
+        assert how.startswith(" not from memory, since on host2, host1 did not give the kept weights: ")
     else:
         job.kill(2)
         job.start(3)

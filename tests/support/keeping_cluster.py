@@ -175,7 +175,7 @@ class KeepingNode(SimulatedNode):
 
 
 class KeepingCluster(Cluster):
-    """Ranks hold one of `shards` parts of the model in turn. `begun` has the steps at which each attempt's ranks began."""
+    """Each rank holds one of `shards` parts of the model. `begun` has the first steps of the ranks of each attempt."""
 
     def __init__(self, *attempts, shards=1, folder=None, **settings):
         self.shards, self.folder, self.begun, self.damaged_steps = shards, folder or SharedFolder(), {}, set()

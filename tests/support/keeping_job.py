@@ -66,7 +66,7 @@ class KeepingJob:
 
     def resumed(self, attempt):
         """The step, and the rest of the line."""
-        pattern = rf"supervisor: attempt {attempt} resumed at step ([\d,]+)(.*)"
+        pattern = rf"supervisor: attempt {attempt} resumed at step ([\d,]*\d),?(.*)"
         found = self.host.wait_for(lambda: re.search(pattern, self.host.stderr), f"attempt {attempt} to resume")
         return int(found[1].replace(",", "")), found[2]
 

@@ -32,6 +32,9 @@ CHAINS = {
     ],
     "takeover": [t.RECONNECT_EVERY_S, t.TAKEOVER_S, t.CLIENT_CALL_S],
     "leaving": [t.TOGETHER_S, t.FAREWELL_S],
+    "last snapshot": [t.LAST_SNAPSHOT_S, t.AGENT_LAST_SNAPSHOT_S, worker.LAST_COMMIT_S],
+    "fetch": [t.PEER_CONNECT_S, t.PEER_SILENT_S, t.DEFAULT_SHUTDOWN_TIMEOUT_S],
+    "restore": [t.REMIND_EVERY_S, t.DISK_LISTING_S, worker.KEEP_ORDER_S],
     "hang": [t.DEFAULT_HANG_TIMEOUT_S, t.default_busy_timeout_s(0), t.NCCL_DEFAULT_TIMEOUT_S],
     "Slurm": [number_in("slurm/train.sbatch", "--shutdown-timeout="), SLURM_KILL_WAIT_S],
     **{
