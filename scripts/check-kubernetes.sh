@@ -60,6 +60,7 @@ openssl rand -hex 32 >supervisor/token
 kustomize build supervisor | dry_run restricted
 kustomize build sidecar | dry_run restricted
 kustomize build run | dry_run baseline
+dry_run restricted <checkpoints/volume.yaml
 kustomize build supervisor | sed 's/runAsNonRoot: true/runAsNonRoot: false/' | refused PodSecurity dry_run restricted
 kustomize build run | sed 's/onExitCodes/onExitCode/' | refused "unknown field" dry_run baseline
 
@@ -81,7 +82,7 @@ dry_run restricted <supervisor.yaml
 has supervisor.yaml NetworkPolicy '.spec.egress[*].ports[*].port' '53 53 443'
 has supervisor.yaml NetworkPolicy '.spec.ingress[*].ports[*].port' 'grpc http grpc'
 has supervisor.yaml Deployment '..secretKeyRef.key' 'url token'
-limits='{"nvidia.com/gpu":8,"rdma/hca_shared_devices_a":1}' pod=.spec.template.spec
+limits='{"memory":"520Gi","nvidia.com/gpu":8,"rdma/hca_shared_devices_a":1}' pod=.spec.template.spec
 for built in run.yaml sidecar.yaml; do
   dry_run privileged <"$built"
   refused IPC_LOCK dry_run baseline <"$built"

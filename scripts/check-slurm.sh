@@ -60,7 +60,7 @@ wait_for "the nodes" nodes_are_idle
 submit() {
   mkdir "$work/$1" && cd "$work/$1"
   job=$(sbatch --parsable --nodes=2 "${@:2}" "$repository/deploy/slurm/train.sbatch" \
-    "$repository/tests/scripts/preemptible.py" - gloo)
+    "$repository/tests/scripts/${script:-preemptible.py}" - gloo)
 }
 logged() { grep -q "$1" "slurm-$job.out"; }
 shows() { [[ $(scontrol --oneliner show job "$job") =~ $1 ]]; }
@@ -92,6 +92,30 @@ wait_for training logged "training from step 0"
 scontrol update JobId="$job" TimeLimit=3 # So Slurm's warning is due.
 expect_to_resume
 echo "ok: near its time limit, the job saves, is requeued and resumes"
+
+# status FIELD: that of the running job's report.
+status() { supervisor status --json "$job" 2>/dev/null | grep -m1 -oP "\"$1\": \"?\K[0-9]+"; }
+
+script=counting.py submit keeping
+wait_for "a kept step" status kept_step
+known=$(status kept_step)
+preempt
+wait_for "the requeue" shows 'JobState=PENDING.* Restarts=1 '
+touch finish
+wait_for "the job's end" shows 'JobState=COMPLETED.* Restarts=1 .* ExitCode=0:0'
+resumed=$(grep -m1 -oP 'begins at step \K[0-9]+(?=, restored: True, right: True)' "slurm-$job.out") || resumed=0
+[ "$resumed" -ge "$known" ] || fail "the job did not resume from --keep-dir"
+echo "ok: a preempted script that only calls keep() resumes from --keep-dir, at step $resumed"
+
+SPARES=1 script=counting.py submit spare
+wait_for "a kept step" status kept_step
+wait_for "the spare" logged "waits as a spare"
+# Both nodes have this machine's name, so the refusal lists their ids.
+supervisor drain "$({ supervisor drain localhost "$job" 2>&1 || true; } | grep -oP 'localhost/\w+(?= \(node rank)')" "$job"
+wait_for "the move" logged "resumed at step .* from memory, rank 0 from localhost; no step lost"
+touch finish
+wait_for "the job's end" shows 'JobState=COMPLETED.* Restarts=0 .* ExitCode=0:0'
+echo "ok: a node is drained, and the spare takes its ranks"
 
 submit cancelled
 wait_for training logged "training from step 0"

@@ -2,6 +2,7 @@
 # Trains under the supervisor, and goes on after a preemption or the time limit. See docs/slurm.md.
 #
 #   sbatch --nodes=4 --gpus-per-node=8 train.sbatch --nproc-per-node=gpu train.py --epochs 10
+#   SPARES=1 sbatch --nodes=5 --no-kill ...    trains on four nodes, and keeps the fifth as a spare
 #
 #SBATCH --job-name=train
 #SBATCH --ntasks-per-node=1
@@ -20,17 +21,23 @@ trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 # Preempted or cancelled. Slurm signals the step itself, and would kill it at once if this script ended.
 trap : TERM
 
+# Without a spare, a node that has exited will not be replaced, so the others need not wait for it.
+spares=${SPARES:-0} when_a_node_exits=(--wait=60)
+[[ $spares == 0 ]] || when_a_node_exits=(--wait=0 --kill-on-bad-exit=0 --no-kill)
+report=slurm-$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.json
+
 # This script runs on the job's first node, which therefore hosts the supervisor.
-# --wait: a node that has exited will not be replaced, so the others need not wait for it.
 # --shutdown-timeout: within Slurm's KillWait, which is 30 s by default.
-srun --wait=60 supervisor run \
-  --nnodes="$SLURM_JOB_NUM_NODES" \
+# --keep-dir: a requeued job keeps its id, and so resumes there if its script calls keep().
+srun "${when_a_node_exits[@]}" supervisor run \
+  --nnodes=$((SLURM_JOB_NUM_NODES - spares)) \
   --rdzv-backend=c10d \
   --rdzv-endpoint="$(hostname):$((20000 + SLURM_JOB_ID % 10000))" \
   --rdzv-id="$SLURM_JOB_ID" \
   --max-restarts=3 \
   --shutdown-timeout=25 \
-  --report="slurm-$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.json" \
+  --keep-dir="slurm-$SLURM_JOB_ID.kept" \
+  --report="$report" \
   "$@" &
 step=$!
 
@@ -38,6 +45,8 @@ step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
+# srun gives the worst status of any node, even of one that a spare has replaced.
+grep -qs '^  "state": "succeeded"' "$report" && status=0
 
 # Slurm requeues a job that it has preempted, but may not if the job ends by itself within the GraceTime.
 # One that is no longer RUNNING has been requeued already, or cancelled.

@@ -178,7 +178,9 @@ def test_a_disk_that_hangs_delays_the_start_and_the_end_for_a_bounded_time():
     folder.hangs = True
     cluster = KeepingCluster(keep_every_s=600, shutdown_timeout_s=10, folder=folder).run(30)
     assert said(cluster, "cannot use --keep-dir: the disk has not answered for 20 s. Training goes on.")
-    assert outcome(cluster.command(ControlRequest.STOP).run_to_end(15))[0] == "stopped"
+    assert outcome(cluster.command(ControlRequest.STOP).run(60).report)[0] == "stopping"  # Nothing presses yet.
+    cluster["a"].leave(signal=signal.SIGTERM)
+    assert outcome(cluster.run_to_end(12))[0] == "stopped"
     assert said(cluster, "it takes longer than --shutdown-timeout (10 s). Step")
 
 

@@ -86,6 +86,18 @@ def test_a_job_can_reach_the_supervisor(name):
     assert having("secretKeyRef", pod) == [{"secretKeyRef": {"name": secret["name"], "key": secret["files"][0]}}]
 
 
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_has_the_volume_and_the_memory_for_its_kept_state(name):
+    text, [claim] = str(MANIFESTS[name]), MANIFESTS["checkpoints/volume.yaml"]
+    [volume] = having("persistentVolumeClaim", MANIFESTS[name])
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+    folder = re.search(r"(?:--keep-dir=|KEEP_DIR', 'value': ')(/\w+)/", text)[1]
+    trainers_and_sidecars = [each for each in having("volumeMounts", MANIFESTS[name]) if each["name"] != "export"]
+    assert all({"name": volume["name"], "mountPath": folder} in each["volumeMounts"] for each in trainers_and_sidecars)
+    [limits] = having("nvidia.com/gpu", MANIFESTS[name])
+    assert int(re.search(r"--keep-memory=(\d+)G", text)[1]) < int(limits["memory"].removesuffix("Gi"))
+
+
 def is_pod(template):
     return "containers" in template["spec"]
 

@@ -1,9 +1,11 @@
 """Kept state across nodes, with real workers. On Gloo each node has a network namespace of its own."""
 
+import contextlib
 import shutil
 import signal
 import subprocess
 
+import psutil
 import pytest
 
 from support.keeping_job import KeepingJob
@@ -92,8 +94,9 @@ def test_shards_come_from_keep_dir_after_a_nodes_death_and_after_a_preemption(sa
     assert how.startswith(" from --keep-dir, since no other node had rank 1's shard of model;")
 
     job.wait_until_kept(1)
-    for number in (0, 2):
-        job.nodes[number].process.terminate()
+    for process in job.nodes[0].processes() + job.nodes[2].processes():  # As Slurm does.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
     for number in (0, 2):
         job.nodes[number].finish(128 + signal.SIGTERM)
     reached = int((sandbox.folder / "reached-0").read_text() or 0)
@@ -101,7 +104,7 @@ def test_shards_come_from_keep_dir_after_a_nodes_death_and_after_a_preemption(sa
     job.start(3)
 
     step, how = job.resumed(0)
-    assert (how, step >= reached > written) == (" from --keep-dir", True)
+    assert (how, step + 2 >= reached > written) == (" from --keep-dir", True)
     job.finish_with_the_same_bits(0, 3)
 
 

@@ -38,7 +38,10 @@ CHAINS = {
     "hang": [t.DEFAULT_HANG_TIMEOUT_S, t.default_busy_timeout_s(0), t.NCCL_DEFAULT_TIMEOUT_S],
     "Slurm": [number_in("slurm/train.sbatch", "--shutdown-timeout="), SLURM_KILL_WAIT_S],
     **{
-        path: [t.DEFAULT_SHUTDOWN_TIMEOUT_S, number_in(f"kubernetes/{path}", "terminationGracePeriodSeconds: ")]
+        path: [
+            t.AGENT_LAST_SNAPSHOT_S + 2 * number_in(f"kubernetes/{path}", "--shutdown-timeout="),
+            number_in(f"kubernetes/{path}", "terminationGracePeriodSeconds: "),
+        ]
         for path in ("run/job.yaml", "sidecar/job.yaml", "kubeflow/trainjob.yaml")
     },
 }

@@ -36,7 +36,7 @@ spec:
                     nccl-supervisor/client: "true"  # For the supervisor's NetworkPolicy.
                 spec:
                   restartPolicy: Never
-                  terminationGracePeriodSeconds: 60
+                  terminationGracePeriodSeconds: 260
                   enableServiceLinks: false
                   containers:
                     - name: node
@@ -47,6 +47,8 @@ spec:
                         - name: NCCL_SUPERVISOR_JOB  # The TrainJob's name.
                           valueFrom:
                             fieldRef: {fieldPath: "metadata.labels['jobset.sigs.k8s.io/jobset-name']"}
+                        - name: NCCL_SUPERVISOR_KEEP_DIR
+                          value: /checkpoints/$(NCCL_SUPERVISOR_JOB)-kept
                         - name: NCCL_SUPERVISOR_TOKEN
                           valueFrom:
                             secretKeyRef: {name: nccl-supervisor-token, key: token}
@@ -57,7 +59,10 @@ spec:
                           value: join_timeout=28800
                       volumeMounts:
                         - {name: shm, mountPath: /dev/shm}
+                        - {name: checkpoints, mountPath: /checkpoints}
                   volumes:
+                    - name: checkpoints
+                      persistentVolumeClaim: {claimName: checkpoints}
                     - name: shm
                       emptyDir: {medium: Memory}
 ---
@@ -69,6 +74,6 @@ spec:
   runtimeRef: {kind: TrainingRuntime, name: torch-supervised}
   trainer:
     numNodes: 2
-    command: [supervisor, run, --max-restarts=3, train.py]
+    command: [supervisor, run, --max-restarts=3, --shutdown-timeout=120, --keep-memory=320G, train.py]
     resourcesPerNode:
-      limits: {nvidia.com/gpu: 8}
+      limits: {nvidia.com/gpu: 8, memory: 520Gi}  # --keep-memory, and 200 GiB for the script.

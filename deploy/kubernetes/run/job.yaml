@@ -29,7 +29,8 @@ spec:
         nccl-supervisor/client: "true"  # For the supervisor's NetworkPolicy.
     spec:
       restartPolicy: Never
-      terminationGracePeriodSeconds: 60  # Beyond --shutdown-timeout, the 30 s that workers get to save.
+      # A last snapshot, then --shutdown-timeout for the workers to save, and as long again to write --keep-dir.
+      terminationGracePeriodSeconds: 260
       enableServiceLinks: false
       containers:
         - name: trainer
@@ -43,6 +44,9 @@ spec:
             - --node-rank=$(JOB_COMPLETION_INDEX)
             - --nproc-per-node=gpu
             - --max-restarts=3
+            - --shutdown-timeout=120
+            - --keep-dir=/checkpoints/train-kept
+            - --keep-memory=320G  # Twice the state of eight ranks, at 20 GiB each.
             - --rdzv-conf=join_timeout=28800  # Eight hours for a pod to be scheduled or replaced.
             - train.py
           env:
@@ -53,9 +57,12 @@ spec:
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
           resources:
-            limits: {nvidia.com/gpu: 8}
+            limits: {nvidia.com/gpu: 8, memory: 520Gi}  # --keep-memory, and 200 GiB for the script.
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            - {name: checkpoints, mountPath: /checkpoints}
       volumes:
+        - name: checkpoints
+          persistentVolumeClaim: {claimName: checkpoints}
         - name: shm  # NCCL and DataLoader need more than a container's 64 MiB.
           emptyDir: {medium: Memory}

@@ -23,7 +23,8 @@ spec:
     spec:
       restartPolicy: Never
       subdomain: train-sidecar
-      terminationGracePeriodSeconds: 60
+      # torchrun gives the workers 30 s. The sidecar is stopped after that, and has --shutdown-timeout to write --keep-dir.
+      terminationGracePeriodSeconds: 260
       enableServiceLinks: false
       # The sidecar can inspect and signal the workers only in their process namespace, and as their user.
       shareProcessNamespace: true
@@ -74,17 +75,24 @@ spec:
             - agent
             - --supervisor=nccl-supervisor:29450
             - --job=train-sidecar
+            - --shutdown-timeout=120
+            - --keep-dir=/checkpoints/train-sidecar-kept
+            - --keep-memory=320G  # Twice the state of eight ranks, at 20 GiB each.
           env:
             - name: NCCL_SUPERVISOR_SOCKET
               value: /run/nccl-supervisor/agent.sock
             - name: NCCL_SUPERVISOR_TOKEN
               valueFrom:
                 secretKeyRef: {name: nccl-supervisor-token, key: token}
-          resources: *small
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            # State that it fetches from other pods counts against this container, and not against the trainer.
+            limits: {memory: 162Gi}
           securityContext: *confined
           volumeMounts:
             - {name: socket, mountPath: /run/nccl-supervisor}
             - {name: tmp, mountPath: /tmp}
+            - {name: checkpoints, mountPath: /checkpoints}
       containers:
         - name: trainer
           image: my-training-image
@@ -114,7 +122,7 @@ spec:
             - name: TORCH_DISABLE_SHARE_RDZV_TCP_STORE
               value: "1"
           resources:
-            limits: {nvidia.com/gpu: 8}
+            limits: {nvidia.com/gpu: 8, memory: 520Gi}  # --keep-memory, and 200 GiB for the script.
           securityContext:
             allowPrivilegeEscalation: false
             capabilities:
@@ -123,7 +131,10 @@ spec:
             - {name: ncclext, mountPath: /opt/ncclext, readOnly: true}
             - {name: socket, mountPath: /run/nccl-supervisor}
             - {name: shm, mountPath: /dev/shm}
+            - {name: checkpoints, mountPath: /checkpoints}  # At the sidecar's path, since the workers read it too.
       volumes:
+        - name: checkpoints
+          persistentVolumeClaim: {claimName: checkpoints}
         - name: ncclext
           emptyDir: {}
         - name: socket

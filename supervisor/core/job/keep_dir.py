@@ -20,6 +20,7 @@ from nccl_supervisor.supervisor.core.wording import keep_dir as words
 from nccl_supervisor.supervisor.core.wording.keeping import BANNED
 
 _RETRY_S = 60.0
+_UNHURRIED_S = 600.0  # Between attempts, unless a scheduler's grace time is running.
 _LONGEST_WRITE_S = 3600.0  # A sync that hangs shows no other sign.
 
 
@@ -47,7 +48,7 @@ class KeepDir:
         self._next_write_at: float | None = None
         self._written_snapshot = self._retired_up_to = 0
         self._last_write: tuple[int, Kept | None] = -1, None  # What the attempt of that number has left to write.
-        self._holding_up_since = math.inf
+        self._hold_limit = math.inf, 0.0  # When it ends, and how long it is.
 
     @property
     def is_in_use(self) -> bool:
@@ -63,7 +64,7 @@ class KeepDir:
     def step(self, now: float) -> None:
         """While an attempt runs."""
         life, keeping = self._life, self._life.keeping
-        self.is_holding_up, self._holding_up_since = False, math.inf
+        self.is_holding_up, self._hold_limit = False, (math.inf, 0.0)
         if not self.is_in_use or keeping is None:
             return
         self._check_task(now)
@@ -88,12 +89,15 @@ class KeepDir:
         self.is_holding_up = bool(kept or must_retire or (self.is_holding_up and self._is_doing("discard")))
         if not self.is_holding_up:
             return False
-        self._holding_up_since = min(self._holding_up_since, now)
-        if now - self._holding_up_since > max(life.spec.shutdown_timeout_s, timeouts.TOGETHER_S):
+        is_hurried = life.spec.escorted or any(node.leaving and node.leaving.signal for node in life.roster.connected)
+        limit_s = max(life.spec.shutdown_timeout_s, timeouts.TOGETHER_S if is_hurried else _UNHURRIED_S)
+        self._hold_limit = min(self._hold_limit, (now + limit_s, limit_s))
+        if now > self._hold_limit[0]:
             self._give_up(now)
         elif must_retire and not self._is_doing("list", "commit"):
             self._list(now)
         elif kept and not self._is_doing("list", "commit") and not self._is_writing(kept):
+            life.out.say(words.writing(kept.step, kept.size))
             self._write(kept, now)
         return self.is_holding_up
 
@@ -191,7 +195,7 @@ class KeepDir:
 
     def _give_up(self, now: float) -> None:
         if self._task:
-            self._fail(self._task, words.out_of_time(self._life.spec.shutdown_timeout_s), now)
+            self._fail(self._task, words.out_of_time(self._hold_limit[1], self._life.spec.shutdown_timeout_s), now)
         self._last_write, self._retired_up_to = (self._last_write[0], None), self._life.state.kept_past.retired_up_to
         self.is_holding_up = False
 

@@ -26,6 +26,15 @@ class Kept:
         return bool(everyone) and all(rank in self.ranks and self.lost_part(rank) is None for rank in everyone)
 
     @property
+    def parts(self) -> list[Part]:
+        """Each replica once."""
+        return list({part.digest: part for own in self.ranks.values() for part in own.parts}.values())
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @property
     def unshared_value(self) -> str:
         """One whose weights are sharded, or are otherwise not the same on all ranks."""
         weights = [
@@ -45,10 +54,9 @@ class Kept:
 
     def share_out(self) -> dict[str, list[Part]]:
         """For a write: each part goes to one node that holds it, the one with the least to do."""
-        parts = {part.digest: part for own in self.ranks.values() for part in own.parts}
         shares: dict[str, list[Part]] = {}
         load: Counter[str] = Counter()
-        for part in sorted(parts.values(), key=lambda each: len(self.holders[each.digest])):
+        for part in sorted(self.parts, key=lambda each: len(self.holders[each.digest])):
             agent = min(self.holders[part.digest], key=load.__getitem__)
             shares.setdefault(agent, []).append(part)
             load[agent] += part.size

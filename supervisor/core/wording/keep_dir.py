@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from nccl_supervisor.proto.text import plain, seconds_text
+from nccl_supervisor.proto.text import plain, seconds_text, size_text
 
 EARLIER_RELEASE = "not writing to --keep-dir, since some worker or agent is of an earlier release"
+
+
+def writing(step: int, size: int) -> str:
+    return f"writing step {step:,} to --keep-dir ({size_text(size)})"
 
 
 def wrote(step: int, took_s: float) -> str:
@@ -39,8 +43,9 @@ def no_answer(limit_s: float) -> str:
     return f"the disk has not answered for {seconds_text(limit_s)}"
 
 
-def out_of_time(limit_s: float) -> str:
-    return f"it takes longer than --shutdown-timeout ({seconds_text(limit_s)})"
+def out_of_time(limit_s: float, shutdown_timeout_s: float) -> str:
+    limit = seconds_text(limit_s)
+    return f"it takes longer than {f'--shutdown-timeout ({limit})' if limit_s == shutdown_timeout_s else limit}"
 
 
 def while_training(trouble: str) -> str:
