@@ -46,6 +46,7 @@ bench: .venv/.test
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/same_bits.py
+	$(BIN)/python benchmarks/hand_over.py
 	$(BIN)/python benchmarks/scale.py
 
 # These two start real servers, so they are no part of `test`.

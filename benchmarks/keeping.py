@@ -3,6 +3,7 @@
     python benchmarks/keeping.py [--backend nccl] [--kills 20] [--turns 8] [--batches 3 10] [PART ...]
 
 - cost: the step time with and without snapshots, in turns within one process.
+- disk: the time of the steps during which --keep-dir is written, beside that of the steps between those writes.
 - kills: the work that a kill at a random moment loses, the way back, and the host memory.
 - peers: the same kill under torchrun, halfway between checkpoints that are 100 steps apart, and torch's own savers.
 """
@@ -27,8 +28,9 @@ import launchers
 import psutil
 from launchers import HERE, OURS, confidence, progress, spread
 
-PARTS = ["cost", "kills", "peers"]
+PARTS = ["cost", "disk", "kills", "peers"]
 STEPS_SINCE_CHECKPOINT = 50
+TURN_S = 4
 STAGES = ["group", "model", "keep", "torch.load"]
 
 Event = dict[str, Any]
@@ -117,6 +119,37 @@ def measure_cost(options: argparse.Namespace, batches: int) -> float:
     return float(keeping["cost_s"])
 
 
+def measure_disk(options: argparse.Namespace, batches: int) -> None:
+    """A write lasts from when its folder appears until its manifest does."""
+    writes: dict[str, list[float]] = {}
+
+    def note_writes() -> bool:
+        for step in job.folder.glob("kept/step-*"):
+            times = writes.setdefault(step.name, [time.monotonic()])
+            if len(times) == 1 and (step / "manifest.json").exists():
+                times.append(time.monotonic())
+        return sum(len(times) == 2 for times in writes.values()) > options.turns + 1
+
+    with running(OURS, options, batches, "keep", "--standby=off", "--keep-dir=kept", f"--keep-every={TURN_S}") as job:
+        launchers.wait_for(note_writes, job.process, job.folder)
+        ends = [each["at"] for each in job.events("step")]
+
+    def mean_s(began: float, ended: float, *, touching: bool) -> float:
+        steps = itertools.pairwise(ends)
+        return statistics.fmean(
+            b - a for a, b in steps if (a < ended and b > began if touching else began < a < b < ended)
+        )
+
+    spans = [times for times in writes.values() if len(times) == 2]
+    between = [mean_s(one[1], other[0], touching=False) for one, other in itertools.pairwise(spans)]
+    during = [mean_s(*span, touching=True) for span in spans[1:-1]]
+    extras = [2 * own / sum(around) - 1 for own, around in zip(during, itertools.pairwise(between), strict=True)]
+    print(f"steps of {statistics.fmean(between):.3f} s, and writes of {spread([b - a for a, b in spans])}:")
+    print(
+        f"  step time during a write {statistics.fmean(extras):+.2%} ± {confidence(extras):.2%} in {len(extras)} writes"
+    )
+
+
 def measure_kills(options: argparse.Namespace, batches: int) -> list[dict[str, float]]:
     runs, sizes = [], []
     with running(OURS, options, batches, "keep", f"--standby={options.standby}") as job:
@@ -183,6 +216,8 @@ def main() -> None:
         parser.error(f"unknown parts: {', '.join(unknown)}")
     parts = options.parts or PARTS
     blocked_s = [measure_cost(options, batches) for batches in options.batches if "cost" in parts]
+    if "disk" in parts:
+        measure_disk(options, options.batches[0])
     kills = [measure_kills(options, batches) for batches in options.batches if "kills" in parts]
     if "peers" in parts:
         peers = measure_peers(options, options.batches[0])

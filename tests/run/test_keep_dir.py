@@ -122,3 +122,16 @@ def test_the_companion_writes_when_its_launcher_fails_and_resumes_from_there(san
 
     (sandbox.folder / "finish").touch()
     assert first_steps(sandbox.agent(*command).finish()) == written_steps(sandbox)[-1:]
+
+
+def test_a_sidecar_writes_when_its_pod_is_evicted(sandbox):
+    socket = f"{sandbox.env['NCCL_SUPERVISOR_RUNTIME_DIR']}/s"
+    sidecar = sandbox.agent(f"--socket={socket}", "--keep-dir=kept")
+    trainer = sandbox.spawn(*TORCHRUN, "--standalone", *COUNTING, env={"NCCL_SUPERVISOR_SOCKET": socket})
+    known = int(wait_until_kept(sandbox, sidecar, past=5)["kept_step"])
+    trainer.process.terminate()
+    trainer.process.wait()
+    sidecar.process.terminate()
+    sidecar.finish(TERMINATED)
+    assert nccl_supervisor.load_kept(sandbox.folder / "kept").step >= known
+    assert list(sandbox.folder.glob("kept/*/retired.txt")) == []

@@ -55,7 +55,8 @@ class Pod:
         def localised(text):
             for pattern, replacement in self._names.items():
                 text = re.sub(pattern, replacement, text)
-            return next((text.replace(at, to, 1) for at, to in mounts.items() if text.startswith(at)), text)
+            path = text.removeprefix("--keep-dir=")
+            return next((text.replace(at, to, 1) for at, to in mounts.items() if path.startswith(at)), text)
 
         env = {each["name"]: localised(each.get("value", "from-the-cluster")) for each in container.get("env", [])}
         env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
