@@ -64,6 +64,13 @@ groups:
         annotations:
           summary: "Job {{ $labels.job_name }} keeps no new steps in memory. `supervisor status` says why."
 
+      - alert: TrainingJobNotWriting
+        expr: nccl_supervisor_keep_dir_trouble == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.job_name }} cannot write to its --keep-dir. `supervisor status` says why."
+
       - alert: TrainingJobOutOfRestarts
         expr: >-
           nccl_supervisor_restarts_used >= (nccl_supervisor_restarts_allowed > 0)

@@ -18,7 +18,7 @@ from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.ncclext.shared import keep_messages, memfd
 from nccl_supervisor.ncclext.shared.keep_messages import COUNTER_BYTES, Elsewhere, KeepAnswer, KeepNews, Sealed, Wants
 from nccl_supervisor.proto.text import plain
-from nccl_supervisor.proto.transport import MAX_NAME, MAX_PRIVATE_BYTES
+from nccl_supervisor.proto.transport import MAX_NAME
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, KeepOrder, Peer, RankKeeping
 
 _MAX_COUNT = 1 << 53  # The counter holds doubles.
@@ -131,7 +131,7 @@ class KeepLink:
 
     def _copy_private_part(self, sealed: Sealed) -> None:
         private = [*self._room.extents(sealed["id"]).values()][-1:]
-        if self.give_copy and self._order.HasField("neighbour") and private and private[0].size <= MAX_PRIVATE_BYTES:
+        if self.give_copy and self._order.HasField("neighbour") and private:
             holding = Holding(rank=self._rank, snapshot=snapshot_of(sealed))
             self._copying = self.give_copy(self._order.neighbour, holding, private[0])
             self._copying.add_done_callback(lambda _: self._on_news())

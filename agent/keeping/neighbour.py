@@ -12,11 +12,16 @@ from nccl_supervisor.agent.keeping import background
 from nccl_supervisor.agent.keeping.files import Extent
 from nccl_supervisor.agent.keeping.peers import PeerClient
 from nccl_supervisor.agent.runtime.clock import Clock
-from nccl_supervisor.proto.text import plain
+from nccl_supervisor.proto.text import plain, size_text
+from nccl_supervisor.proto.transport import MAX_PRIVATE_BYTES
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, Peer
 
 _FIRST_PAUSE_S = 5.0
 _LONGEST_PAUSE_S = 600.0
+_TOO_LARGE = (
+    f"a rank's plain values and small tensors exceed {size_text(MAX_PRIVATE_BYTES)}, so no other node gets a copy. "
+    "Replicas cannot stand in for this node. Training goes on."
+)
 
 
 class Neighbour:
@@ -33,6 +38,9 @@ class Neighbour:
         self._paused_until = -math.inf
 
     async def give(self, peer: Peer, holding: Holding, private: Extent) -> None:
+        if private.size > MAX_PRIVATE_BYTES:
+            self._warn(_TOO_LARGE)
+            return
         async with self._turn:
             if peer != self._peer:
                 self._close()

@@ -21,10 +21,14 @@ trap 'out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 # Preempted or cancelled. Slurm signals the step itself, and would kill it at once if this script ended.
 trap : TERM
 
-# Without a spare, a node that has exited will not be replaced, so the others need not wait for it.
-spares=${SPARES:-0} when_a_node_exits=(--wait=60)
-[[ $spares == 0 ]] || when_a_node_exits=(--wait=0 --kill-on-bad-exit=0 --no-kill)
+address=$(hostname):$((20000 + SLURM_JOB_ID % 10000))
 report=slurm-$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.json
+spares=${SPARES:-0}
+when_a_node_exits=(--wait=60) # It will not be replaced, so the others need not wait for it.
+if [[ $spares != 0 ]]; then
+  when_a_node_exits=(--wait=0 --kill-on-bad-exit=0 --no-kill)
+  export NCCL_SUPERVISOR_SUPERVISOR=$address # Or with --nnodes=1, each node would train alone.
+fi
 
 # This script runs on the job's first node, which therefore hosts the supervisor.
 # --shutdown-timeout: within Slurm's KillWait, which is 30 s by default.
@@ -32,7 +36,7 @@ report=slurm-$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}.json
 srun "${when_a_node_exits[@]}" supervisor run \
   --nnodes=$((SLURM_JOB_NUM_NODES - spares)) \
   --rdzv-backend=c10d \
-  --rdzv-endpoint="$(hostname):$((20000 + SLURM_JOB_ID % 10000))" \
+  --rdzv-endpoint="$address" \
   --rdzv-id="$SLURM_JOB_ID" \
   --max-restarts=3 \
   --shutdown-timeout=25 \

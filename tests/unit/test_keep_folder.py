@@ -1,9 +1,11 @@
 """The files of a --keep-dir. released/keep-dir-1 is what two FSDP ranks wrote in format 1, with their whole state."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
+import numpy
 import pytest
 import safetensors
 import torch
@@ -110,3 +112,11 @@ def test_nodes_that_do_not_share_the_folder_write_no_manifest(tmp_path):
     with pytest.raises(FolderError, match="All must share the folder"):
         folder.commit(step, [[PART]])
     assert not step.is_complete
+
+
+def test_the_digest_is_as_the_manual_says(kept):
+    [manifest] = kept.glob("*/manifest.json")
+    for file in json.loads(manifest.read_text())["files"]:
+        data = manifest.with_name(file["file"]).read_bytes()
+        table = numpy.frombuffer(data + bytes(-len(data) % 65536), "<i8").reshape(-1, 8192)
+        assert hashlib.sha256(table.sum(1).tobytes() + table.sum(0).tobytes()).hexdigest()[:32] == file["digest"]

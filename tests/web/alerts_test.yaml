@@ -72,7 +72,14 @@ tests:
       - {series: 'nccl_supervisor_ranks_with_unwatched_groups{job_name="fine"}', values: 8x10 0x20}
       - {series: 'nccl_supervisor_keeping_trouble{job_name="shaky"}', values: 0x10 1x20}
       - {series: 'nccl_supervisor_keeping_trouble{job_name="fine"}', values: 1x10 0x20}
+      - {series: 'nccl_supervisor_keep_dir_trouble{job_name="shaky"}', values: 0x10 1x20}
+      - {series: 'nccl_supervisor_keep_dir_trouble{job_name="fine"}', values: 1x10 0x20}
     alert_rule_test:
+      - alertname: TrainingJobNotWriting
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {job_name: shaky, severity: warning}
+            exp_annotations: {summary: "Job shaky cannot write to its --keep-dir. `supervisor status` says why."}
       - alertname: TrainingJobNotKeeping
         eval_time: 30m
         exp_alerts:
