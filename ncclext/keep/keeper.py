@@ -31,7 +31,7 @@ _RECONNECT_S = 0.5
 _JOIN_S = 10.0
 _FAILURES_IN_A_ROW = 3
 _COST_SAMPLES = 7
-_LEAST_COST_SAMPLES = 3  # The first snapshot into each buffer costs more than those that follow.
+_LEAST_COST_SAMPLES = 3
 _SPARE_SHARE = 0.01
 
 
@@ -250,7 +250,8 @@ class Keeper:
             self._costs_s.append(self._last_cost.total_s())
         self._last_cost = cost
         if len(self._costs_s) >= _LEAST_COST_SAMPLES:
-            self._status["cost_s"] = statistics.median_low(self._costs_s)
+            is_warm = len(self._costs_s) == _COST_SAMPLES  # The first snapshots cost more than later ones.
+            self._status["cost_s"] = statistics.median_low(self._costs_s) if is_warm else min(self._costs_s)
 
     def _fail(self, take: Take | None, why: str) -> None:
         self._failures += 1

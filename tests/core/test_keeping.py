@@ -223,6 +223,11 @@ def test_snapshots_are_as_frequent_as_their_cost_allows(step_s, cost_s):
     assert every == 1 or cost_s / ((every - 1) * step_s) > COST_SHARE
 
 
+@pytest.mark.parametrize(("cost_s", "every"), [(0.0085, 1), (0.0095, 2)])
+def test_long_steps_are_all_kept_while_that_costs_less_than_one_percent(cost_s, every):
+    assert Pace().next_step(ranks(step=100, step_s=1, cost_s=cost_s), last_step=100) == 100 + every
+
+
 def test_after_a_late_order_the_next_gives_more_notice():
     pace, fast = Pace(), ranks(step=100, step_s=0.001)
     first = pace.next_step(fast, None) - 100

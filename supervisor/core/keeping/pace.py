@@ -8,6 +8,7 @@ from collections.abc import Collection
 from nccl_supervisor.proto.v1.keeping_pb2 import RankKeeping
 
 COST_SHARE = 0.007  # Of training time. The rest of 1% is for what a rank cannot measure, such as shared caches.
+_EVERY_STEP_SHARE = 0.009  # To skip every second step doubles what a fault costs, so that is put off a little longer.
 
 # Each snapshot costs a message from every rank, so a large job takes fewer.
 _LEAST_PERIOD_S = 0.05
@@ -47,7 +48,8 @@ class Pace:
 
 
 def _period_s(ranks: Collection[RankKeeping]) -> float:
-    return max(cost_s(ranks) / COST_SHARE, _LEAST_PERIOD_S, len(ranks) / _RANKS_PER_S)
+    is_cheap = cost_s(ranks) <= _EVERY_STEP_SHARE * step_s(ranks)
+    return max(0.0 if is_cheap else cost_s(ranks) / COST_SHARE, _LEAST_PERIOD_S, len(ranks) / _RANKS_PER_S)
 
 
 def cost_s(ranks: Collection[RankKeeping]) -> float:
