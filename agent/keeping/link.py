@@ -33,7 +33,7 @@ class KeepLink:
         self.is_used = False  # The script has called keep().
         self.expects_state: Callable[[], bool] = lambda: False
         self.folder: Path | None = None  # The --keep-dir.
-        self.give_copy: Callable[[Peer, Holding, Extent], asyncio.Task[None]] | None = None
+        self.give_copy: Callable[[Peer, Holding, Extent], asyncio.Task[bool]] | None = None
         self._rank = rank
         self._memory = memory
         self._room = memory.room(rank)
@@ -48,7 +48,8 @@ class KeepLink:
         self._unsent: KeepOrder | None = None
         self._has_decision = False  # It has had its RESTORE, and the worker may have acted on that.
         self._is_unloadable = False
-        self._copying: asyncio.Task[None] | None = None
+        self._copying: asyncio.Task[bool] | None = None  # Until we have seen its result.
+        self._copy_failed_at_step: int | None = None
         self._counter: int | None = None
         self._step, self._step_s, self._moved_at = 0, 0.0, clock.now()
 
@@ -85,7 +86,7 @@ class KeepLink:
             seen.trouble = _SLOW_DISK
         if not seen.restored and seen.checked != self._order.snapshot:
             seen.checked = 0  # A new supervisor must not take that for a promise which still holds.
-        seen.copying, seen.unloadable = self._copying is not None and not self._copying.done(), self._is_unloadable
+        seen.copying, seen.unloadable = self._is_copy_open(), self._is_unloadable
         seen.step, seen.step_s, seen.since_commit_s = self._step, self._step_s, self._clock.now() - self._moved_at
         return seen
 
@@ -134,7 +135,21 @@ class KeepLink:
         if self.give_copy and self._order.HasField("neighbour") and private:
             holding = Holding(rank=self._rank, snapshot=snapshot_of(sealed))
             self._copying = self.give_copy(self._order.neighbour, holding, private[0])
-            self._copying.add_done_callback(lambda _: self._on_news())
+            self._copying.add_done_callback(self._end_copy)
+
+    def _end_copy(self, copying: asyncio.Task[bool]) -> None:
+        if copying is self._copying:
+            self._read_counter()
+            has_failed = not copying.cancelled() and copying.exception() is None and copying.result()
+            self._copying, self._copy_failed_at_step = None, self._step if has_failed else None
+        self._on_news()
+
+    def _is_copy_open(self) -> bool:
+        """A failed copy counts until the rank commits again, which after the last snapshot it does not.
+
+        If this node is cut off, the next TAKE would give up the only snapshot that replicas can stand in for.
+        """
+        return self._copying is not None or (self._copy_failed_at_step == self._step and not self._order.is_last)
 
     def _grant(self) -> None:
         if not self._is_member or not self._wants:

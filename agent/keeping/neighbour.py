@@ -37,21 +37,23 @@ class Neighbour:
         self._failures = 0
         self._paused_until = -math.inf
 
-    async def give(self, peer: Peer, holding: Holding, private: Extent) -> None:
+    async def give(self, peer: Peer, holding: Holding, private: Extent) -> bool:
+        """Returns whether it has tried and failed."""
         if private.size > MAX_PRIVATE_BYTES:
             self._warn(_TOO_LARGE)
-            return
+            return False
         async with self._turn:
             if peer != self._peer:
                 self._close()
                 self._peer, self._failures, self._paused_until = peer, 0, -math.inf
             if self._clock.now() < self._paused_until:
-                return
+                return False
             try:
                 await background.in_thread(functools.partial(self._put, holding, private))
                 self._failures = 0
             except OSError as error:
                 self._note_failure(error)
+            return self._failures > 0
 
     def _note_failure(self, error: OSError) -> None:
         self._close()

@@ -6,6 +6,7 @@ import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from nccl_supervisor.agent.core import events
 from nccl_supervisor.agent.keeping import background
@@ -22,6 +23,8 @@ from nccl_supervisor.proto.timeouts import REMIND_EVERY_S
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskOrder
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder, NodeKeeping, Peer
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class NodeKeeper:
         self._last_order_id = 0
         self._listening: asyncio.Task[None] | None = None
         self._fetching: asyncio.Task[None] | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
 
     def make_link(self, rank: int, on_news: Callable[[], None]) -> KeepLink:
         def note_news() -> None:
@@ -168,7 +171,7 @@ class NodeKeeper:
         if self._fetching:
             self._fetching.cancel()
 
-    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[None, None, _T]) -> asyncio.Task[_T]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

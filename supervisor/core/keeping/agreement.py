@@ -8,7 +8,7 @@ takes over in between cannot come to another.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nccl_supervisor.proto.v1.job_state_pb2 import KeptPast
@@ -26,6 +26,7 @@ class Sources:
     past: KeptPast = field(default_factory=KeptPast)
     agents: Sequence[str] = ()  # Of the members, by place.
     nodes: Mapping[str, NodeKeeping] = field(default_factory=dict)  # Those that are connected, by agent.
+    badly_linked: Collection[str] = ()  # Agents that are no members, and have failed the pair check.
     has_keep_dir: bool = False
     written: Sequence[WrittenStep] | None = None  # None until the folder has been listed.
 
@@ -118,6 +119,8 @@ class Agreement:
             if kept.id <= sources.past.banned_up_to:
                 reasons.append((len(kept.ranks), -kept.id, words.BANNED[sources.past.ban]))
             elif kept.id >= sources.past.superseded_below:
+                if sources.badly_linked:  # A slow link never fails, and could hold up the attempt for hours.
+                    kept.avoid(sources.badly_linked)
                 if isinstance(found := candidates.from_memory(kept, places), Candidate):
                     return found
                 reasons.append((len(kept.ranks), -kept.id, found))

@@ -78,7 +78,8 @@ def _want(candidate: Candidate, place: int, holding: Holding, kept: Kept, places
         if places.agents[place] in kept.holders[part.digest]:
             continue
         old_node = None if candidate.check.resized else kept.homes.get(holding.rank)
-        if (peer := places.peers.get(old_node or kept.holder_of(part, place))) is None:
+        giver = old_node if old_node and old_node in kept.holders[part.digest] else kept.holder_of(part, place)
+        if (peer := places.peers.get(giver)) is None:
             return words.out_of_reach(holding.rank, part)
         source = next((each for each in fetch.sources if each.peer == peer), None) or fetch.sources.add(peer=peer)
         source.digests.append(part.digest)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, Part, Snapshot
@@ -51,6 +51,14 @@ class Kept:
         """Takers share out the replicas, each with its own `turn`."""
         holders = list(self.holders[part.digest])
         return holders[turn % len(holders)]
+
+    def avoid(self, agents: Collection[str]) -> None:
+        """Those nodes are to give only the parts that no other node holds."""
+        for digest, holders in self.holders.items():
+            self.holders[digest] = {agent: None for agent in holders if agent not in agents} or holders
+        for rank, home in list(self.homes.items()):
+            if all(home not in self.holders[part.digest] for part in self.ranks[rank].parts):
+                del self.homes[rank]
 
     def share_out(self) -> dict[str, list[Part]]:
         """For a write: each part goes to one node that holds it, the one with the least to do."""
