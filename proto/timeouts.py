@@ -24,6 +24,15 @@ KILL_S = 120.0  # A process that is stuck in a driver takes SIGKILL only when th
 HEALTH_CHECK_S = 10.0
 TEARDOWN_S = 180.0
 
+# The pair check. An agent reads its InfiniBand counters before each answer.
+INFINIBAND_READ_S = 2.0
+PAIR_ANSWER_S = 5.0  # How much longer than its limit the supervisor waits for a pair.
+GLOO_PAIR_S = 8.0
+AGENT_PAIR_LOAD_S = 55.0  # The first import of torch from a network file system is slow.
+NCCL_PAIR_S = 60.0  # Most of it is for CUDA and NCCL to set themselves up.
+PAIR_LOAD_S = 65.0
+PAIR_HELPER_IDLE_S = 200.0  # A node may wait for the others to load, and then sit out two turns.
+
 # A rank's activity is measured between two looks.
 SHORTEST_MEASUREMENT_S = 0.7  # CPU time comes in ticks of 10 ms.
 LOOK_EVERY_S = 1.0

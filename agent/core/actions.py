@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskOrder
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder
+from nccl_supervisor.proto.v1.pair_check_pb2 import PairOrder
 from nccl_supervisor.proto.v1.report_pb2 import Report
 
 
@@ -57,6 +58,13 @@ class LookAtRanks:
     """Answered by `Looked`."""
 
     request: pb.LookRequest
+
+
+@dataclass(frozen=True)
+class CheckPair:
+    """Answered by `PairChecked`, unless it ends the check."""
+
+    order: PairOrder
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,7 @@ Action = (
     | GiveUp
     | SignalLauncher
     | LookAtRanks
+    | CheckPair
     | AskRas
     | PassOnKeepOrder
     | UseDisk

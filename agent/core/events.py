@@ -9,6 +9,7 @@ from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskAnswer
 from nccl_supervisor.proto.v1.keeping_pb2 import NodeKeeping
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation, RasAnswer
+from nccl_supervisor.proto.v1.pair_check_pb2 import PairAnswer
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Looked:
     """The ranks have answered a look, or have had the time to."""
 
     look_id: int
+
+
+@dataclass(frozen=True)
+class PairChecked:
+    """An order of the pair check has been carried out."""
+
+    answer: PairAnswer
 
 
 @dataclass(frozen=True)
@@ -136,6 +144,7 @@ Event = (
     | Resumed
     | Observed
     | Looked
+    | PairChecked
     | RasAnswered
     | KeptChanged
     | DiskAnswered

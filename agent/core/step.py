@@ -40,6 +40,8 @@ def step(state: NodeState, event: events.Event, now: float) -> list[Action]:
             return _tell_of_kept_state(state, kept=kept)
         case events.DiskAnswered(disk):
             return _tell_of_kept_state(state, disk=disk)
+        case events.PairChecked(pair_answer):
+            return [_send(state, pair_answer=pair_answer)]
         case events.Fenced():
             return _answer(state, fenced=pb.Fenced())
         case events.BecameReady(ready):
@@ -89,6 +91,8 @@ def _obey(state: NodeState, message: pb.SupervisorMessage, now: float) -> list[A
     elif kind == "end":
         # A companion's command may outlive the supervisor's record of its job.
         return [] if _is_companion(state) and not state.leaving else [actions.Exit(message.end.exit_status)]
+    elif kind == "pair_order":
+        return [actions.CheckPair(message.pair_order)] if state.stage == Stage.READY else []
     elif kind == "start":
         return _start(state, message.attempt, message.start, now)
     elif kind == "stop" and message.stop.signal and _is_companion(state):

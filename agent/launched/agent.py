@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import signal
 
-from nccl_supervisor.agent.core.events import BecameReady, MustLeave
+from nccl_supervisor.agent.core import actions
+from nccl_supervisor.agent.core.events import BecameReady, MustLeave, PairChecked
 from nccl_supervisor.agent.core.state import Stage
 from nccl_supervisor.agent.launched.launch import UNFIT_STATUS, Launch, LaunchError
 from nccl_supervisor.agent.launched.logs import Logs
+from nccl_supervisor.agent.launched.pair_check import PairTester
 from nccl_supervisor.agent.launched.spawner import Spawner
 from nccl_supervisor.agent.launched.store import StoreHost
 from nccl_supervisor.agent.probes.cpu_contention import CpuContention
@@ -35,6 +37,8 @@ class LaunchedAgent(Agent):
         self._spawner = Spawner(launch, hello.job.max_restarts, surroundings.folder, logs, self._console, self._clock)
         self._kept.reclaimable = lambda: self._spawner.standbys.bytes
         self._contention = CpuContention()
+        self._pair_tester = PairTester(launch, lambda answer: self._handle(PairChecked(answer)))
+        self._state.hello.checks_pairs = True
         self._checked_at = self._tended_at = 0.0
 
     async def is_fit(self) -> bool:
@@ -67,6 +71,12 @@ class LaunchedAgent(Agent):
             name = signal.Signals(number).name
             self._console.say_once(f"{name} was not passed to {ranks_text(deaf)}: no handler is set")
 
+    def _perform(self, action: actions.Action) -> None:
+        if isinstance(action, actions.CheckPair):
+            self._pair_tester.obey(action.order)
+        else:
+            super()._perform(action)
+
     def _tick(self, now: float) -> None:
         if self._state.leaving and self._state.stage == Stage.READY:
             self._spawner.standbys.discard_all()  # The node may stay on for weeks, to supervise.
@@ -78,6 +88,7 @@ class LaunchedAgent(Agent):
             self._slowed_by_standbys = self._contention.since_last_call(beside_standbys, now)
 
     async def _start(self, attempt: Attempt) -> None:
+        await self._pair_tester.close()
         # A spare may have waited for days since its last check.
         if self._clock.now() - self._checked_at > _HEALTH_HOLDS_S and not await self.is_fit():
             raise LaunchError("unfit")
@@ -108,6 +119,7 @@ class LaunchedAgent(Agent):
         self._spawner.standbys.discard_all()
         if self._attempt:
             await self._attempt.kill()
+        await self._pair_tester.close()
         await self._store.close()
         await self._spawner.close()
 

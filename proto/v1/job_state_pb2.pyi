@@ -294,17 +294,21 @@ class Strikes(google.protobuf.message.Message):
     AGENT_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
+    FAILED_PAIR_CHECK_FIELD_NUMBER: builtins.int
     agent: builtins.str
     name: builtins.str
     count: builtins.int
+    failed_pair_check: builtins.bool
+    """That alone is enough for a spare to take its place."""
     def __init__(
         self,
         *,
         agent: builtins.str = ...,
         name: builtins.str = ...,
         count: builtins.int = ...,
+        failed_pair_check: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent", b"agent", "count", b"count", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent", b"agent", "count", b"count", "failed_pair_check", b"failed_pair_check", "name", b"name"]) -> None: ...
 
 global___Strikes = Strikes
 

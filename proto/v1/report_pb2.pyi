@@ -15,6 +15,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import nccl_supervisor.proto.v1.keeping_pb2
 import nccl_supervisor.proto.v1.observation_pb2
+import nccl_supervisor.proto.v1.pair_check_pb2
 import sys
 import typing
 
@@ -522,6 +523,7 @@ class Incident(google.protobuf.message.Message):
     RECORDER_DUMPS_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
     RESUMPTION_FIELD_NUMBER: builtins.int
+    PAIR_CHECK_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     kind: global___Incident.Kind.ValueType
     action: global___Incident.Action.ValueType
@@ -562,6 +564,10 @@ class Incident(google.protobuf.message.Message):
     def resumption(self) -> nccl_supervisor.proto.v1.keeping_pb2.Resumption:
         """Where the next attempt took up the work, if the script calls keep()."""
 
+    @property
+    def pair_check(self) -> nccl_supervisor.proto.v1.pair_check_pb2.PairCheck:
+        """Set for a `network` incident of several nodes, once the next attempt is due. It can fill in `ranks`."""
+
     def __init__(
         self,
         *,
@@ -582,9 +588,10 @@ class Incident(google.protobuf.message.Message):
         recorder_dumps: builtins.str = ...,
         result: global___Incident.Result.ValueType = ...,
         resumption: nccl_supervisor.proto.v1.keeping_pb2.Resumption | None = ...,
+        pair_check: nccl_supervisor.proto.v1.pair_check_pb2.PairCheck | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "phases", b"phases", "recovery_s", b"recovery_s", "resumption", b"resumption"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "pair_check", b"pair_check", "phases", b"phases", "recovery_s", b"recovery_s", "resumption", b"resumption"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "pair_check", b"pair_check", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_s", b"_recovery_s"]) -> typing.Literal["recovery_s"] | None: ...
 
 global___Incident = Incident
@@ -610,7 +617,7 @@ class Phases(google.protobuf.message.Message):
     kill_s: builtins.float
     """Until their processes were gone."""
     start_s: builtins.float
-    """Until every rank had a process again, with any back-off or wait for nodes."""
+    """Until every rank had a process again, with any back-off, pair check or wait for nodes."""
     first_collective_s: builtins.float
     """Until every rank had been through a collective."""
     def __init__(
@@ -646,6 +653,8 @@ class Evidence(google.protobuf.message.Message):
 
     RANKS_FIELD_NUMBER: builtins.int
     RAS_FIELD_NUMBER: builtins.int
+    PAIRS_FIELD_NUMBER: builtins.int
+    INFINIBAND_PORTS_FIELD_NUMBER: builtins.int
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.observation_pb2.RankObservation]:
         """The ranks at fault first, then a sample of the others. Old incidents lose theirs when room runs out."""
@@ -654,13 +663,23 @@ class Evidence(google.protobuf.message.Message):
     def ras(self) -> nccl_supervisor.proto.v1.observation_pb2.RasAnswer:
         """Set if NCCL's RAS service was asked."""
 
+    @property
+    def pairs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.pair_check_pb2.PairResult]:
+        """Of the pair check: at most 32, with those of the bad nodes first."""
+
+    @property
+    def infiniband_ports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.pair_check_pb2.InfinibandPort]:
+        """At most 64: those of the bad nodes, or else of the nodes whose pairs did not pass."""
+
     def __init__(
         self,
         *,
         ranks: collections.abc.Iterable[nccl_supervisor.proto.v1.observation_pb2.RankObservation] | None = ...,
         ras: nccl_supervisor.proto.v1.observation_pb2.RasAnswer | None = ...,
+        pairs: collections.abc.Iterable[nccl_supervisor.proto.v1.pair_check_pb2.PairResult] | None = ...,
+        infiniband_ports: collections.abc.Iterable[nccl_supervisor.proto.v1.pair_check_pb2.InfinibandPort] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ras", b"ras"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ranks", b"ranks", "ras", b"ras"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["infiniband_ports", b"infiniband_ports", "pairs", b"pairs", "ranks", b"ranks", "ras", b"ras"]) -> None: ...
 
 global___Evidence = Evidence

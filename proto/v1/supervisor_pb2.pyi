@@ -15,6 +15,7 @@ import google.protobuf.message
 import nccl_supervisor.proto.v1.keep_dir_pb2
 import nccl_supervisor.proto.v1.keeping_pb2
 import nccl_supervisor.proto.v1.observation_pb2
+import nccl_supervisor.proto.v1.pair_check_pb2
 import nccl_supervisor.proto.v1.report_pb2
 import sys
 import typing
@@ -38,6 +39,7 @@ class AgentMessage(google.protobuf.message.Message):
     LEAVING_FIELD_NUMBER: builtins.int
     RAS_FIELD_NUMBER: builtins.int
     KEPT_FIELD_NUMBER: builtins.int
+    PAIR_ANSWER_FIELD_NUMBER: builtins.int
     DISK_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     """The attempt that the agent is running, or the one that it last ran. Absent before the first."""
@@ -56,6 +58,8 @@ class AgentMessage(google.protobuf.message.Message):
     @property
     def kept(self) -> nccl_supervisor.proto.v1.keeping_pb2.NodeKeeping: ...
     @property
+    def pair_answer(self) -> nccl_supervisor.proto.v1.pair_check_pb2.PairAnswer: ...
+    @property
     def disk(self) -> nccl_supervisor.proto.v1.keep_dir_pb2.DiskAnswer: ...
     def __init__(
         self,
@@ -68,14 +72,15 @@ class AgentMessage(google.protobuf.message.Message):
         leaving: global___Leaving | None = ...,
         ras: nccl_supervisor.proto.v1.observation_pb2.RasAnswer | None = ...,
         kept: nccl_supervisor.proto.v1.keeping_pb2.NodeKeeping | None = ...,
+        pair_answer: nccl_supervisor.proto.v1.pair_check_pb2.PairAnswer | None = ...,
         disk: nccl_supervisor.proto.v1.keep_dir_pb2.DiskAnswer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "observations", b"observations", "ras", b"ras", "ready", b"ready"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "observations", b"observations", "ras", b"ras", "ready", b"ready"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "observations", b"observations", "pair_answer", b"pair_answer", "ras", b"ras", "ready", b"ready"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "observations", b"observations", "pair_answer", b"pair_answer", "ras", b"ras", "ready", b"ready"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "observations", "fenced", "ready", "leaving", "ras", "kept", "disk"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "observations", "fenced", "ready", "leaving", "ras", "kept", "pair_answer", "disk"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -97,6 +102,7 @@ class Hello(google.protobuf.message.Message):
     SIDECAR_FIELD_NUMBER: builtins.int
     KEEPS_STATE_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
+    CHECKS_PAIRS_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """Made up at launch. It tells two agents on one machine apart, and a reconnection from a new node."""
     node: builtins.str
@@ -114,6 +120,8 @@ class Hello(google.protobuf.message.Message):
     """It watches workers whose launcher it did not start, and so cannot stop."""
     keeps_state: builtins.bool
     """Send this agent the job's state at each change. Agents of earlier releases do not ask for it."""
+    checks_pairs: builtins.bool
+    """It obeys a PairOrder. Agents of earlier releases do not."""
     @property
     def job(self) -> global___JobSpec: ...
     @property
@@ -147,9 +155,10 @@ class Hello(google.protobuf.message.Message):
         sidecar: builtins.bool = ...,
         keeps_state: builtins.bool = ...,
         state: global___StateCopy | None = ...,
+        checks_pairs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "job", b"job", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "agent_id", b"agent_id", "hosts_supervisor", b"hosts_supervisor", "job", b"job", "joined", b"joined", "keeps_state", b"keeps_state", "node", b"node", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "sidecar", b"sidecar", "start", b"start", "state", b"state", "wants_report", b"wants_report", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "agent_id", b"agent_id", "checks_pairs", b"checks_pairs", "hosts_supervisor", b"hosts_supervisor", "job", b"job", "joined", b"joined", "keeps_state", b"keeps_state", "node", b"node", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "sidecar", b"sidecar", "start", b"start", "state", b"state", "wants_report", b"wants_report", "workers", b"workers"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_node_rank", b"_node_rank"]) -> typing.Literal["node_rank"] | None: ...
 
 global___Hello = Hello
@@ -449,6 +458,7 @@ class SupervisorMessage(google.protobuf.message.Message):
     DISK_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
+    PAIR_ORDER_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     TERM_FIELD_NUMBER: builtins.int
     attempt: builtins.int
@@ -491,6 +501,8 @@ class SupervisorMessage(google.protobuf.message.Message):
         """To a node that has been drained, once its workers have ended. It then counts itself as leaving."""
 
     @property
+    def pair_order(self) -> nccl_supervisor.proto.v1.pair_check_pb2.PairOrder: ...
+    @property
     def plan(self) -> global___Plan:
         """With Fence, Teardown and Stop."""
 
@@ -514,12 +526,13 @@ class SupervisorMessage(google.protobuf.message.Message):
         disk: nccl_supervisor.proto.v1.keep_dir_pb2.DiskOrder | None = ...,
         forget: global___Forget | None = ...,
         leave: global___Leaving | None = ...,
+        pair_order: nccl_supervisor.proto.v1.pair_check_pb2.PairOrder | None = ...,
         plan: global___Plan | None = ...,
         term: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state", "keep", "disk", "forget", "leave"] | None: ...
+    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state", "keep", "disk", "forget", "leave", "pair_order"] | None: ...
 
 global___SupervisorMessage = SupervisorMessage
 

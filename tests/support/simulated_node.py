@@ -7,6 +7,7 @@ from nccl_supervisor.agent.core.state import NodeState, Stage
 from nccl_supervisor.agent.core.step import step
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.observation_pb2 import RasAnswer
+from nccl_supervisor.proto.v1.pair_check_pb2 import PairAnswer
 from nccl_supervisor.supervisor.core.events import Lost
 from support.world import Die
 
@@ -18,15 +19,16 @@ class Stream:
 
 
 class SimulatedNode:
-    """One of an `earlier_release` neither asks for the job's state nor hands it back."""
+    """One of an `earlier_release` neither asks for the job's state nor hands it back, and checks no pairs."""
 
     def __init__(self, cluster, name, *, earlier_release=False, **hello):
         self.cluster, self.name, self.earlier_release = cluster, name, earlier_release
-        identity = {"agent_id": name, "node": name} | hello
+        identity = {"agent_id": name, "node": name, "checks_pairs": not earlier_release} | hello
         self.state = NodeState(pb.Hello(job=cluster.spec, workers=cluster.workers, **identity), cluster.now)
         self.orders, self.notices, self.starts, self.exit_status = [], [], [], None
         self.ignores, self.looks = set(), 0
         self.ras_questions, self.ras_troubles = 0, itertools.repeat("")
+        self.pair_orders, self.pair_trouble, self.pair_answer = [], "", {"all_reduce_s": 0.01}
         self.stream, self.powered = None, True
         self.handle(events.BecameReady(pb.Ready()))
 
@@ -111,6 +113,8 @@ class SimulatedNode:
                     self._look(request)
                 case actions.AskRas():
                     self._ask_ras()
+                case actions.CheckPair(order):
+                    self._check_pair(order)
                 case actions.Exit(status):
                     self.exit_status = status
                     self.disconnect()
@@ -145,6 +149,12 @@ class SimulatedNode:
             if request.deep:
                 self.world.dump_stacks(self.ranks)
             self.handle(events.Looked(request.id))
+
+    def _check_pair(self, order):
+        self.pair_orders.append(order)
+        if not order.HasField("finish"):
+            found = self.pair_answer if order.HasField("meet") else {"store_host": self.name}
+            self.handle(events.PairChecked(PairAnswer(id=order.id, **{"trouble": self.pair_trouble} | found)))
 
     def _ask_ras(self):
         self.ras_questions += 1

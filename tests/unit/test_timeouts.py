@@ -21,6 +21,13 @@ CHAINS = {
     "RAS": [t.AGENT_RAS_S, t.RAS_ANSWER_S],
     "fence": [t.AGENT_FENCE_S, t.FENCE_S],
     "teardown": [t.ABORT_S + t.KILL_S + t.HEALTH_CHECK_S, t.TEARDOWN_S],
+    "pair's answer": [t.INFINIBAND_READ_S, t.PAIR_ANSWER_S],
+    "pair check": [
+        t.AGENT_PAIR_LOAD_S + 2 * t.INFINIBAND_READ_S,
+        t.PAIR_LOAD_S,
+        t.PAIR_LOAD_S + 2 * (t.NCCL_PAIR_S + t.PAIR_ANSWER_S),
+        t.PAIR_HELPER_IDLE_S,
+    ],
     "heartbeat": [worker.POLL_S * worker.POLLS_PER_HEARTBEAT, worker.SILENT_AFTER_S],
     "activity": [t.SHORTEST_MEASUREMENT_S, t.LOOK_EVERY_S, t.LONGEST_MEASUREMENT_S],
     "last words": [t.LAST_WORDS_S + t.ROUND_OF_LOOKS_S, worker.EXIT_HELD_S],

@@ -211,6 +211,8 @@ class Job:
                 life.watch.observed.keeping_changed = True
         elif kind == "disk":
             self._keep_dir.hear(agent, message.disk, now)
+        elif kind == "pair_answer":
+            node.pair_answer = message.pair_answer
         elif node.start is None:
             if kind == "ready":
                 self._take_spare(node, message.ready)

@@ -91,6 +91,15 @@ class Journal:
             self.timeline.end_phase("abort_s", min(now, aborted_at))
             self.timeline.end_phase("kill_s", now)
 
+    def begin_pair_check(self, incident: Incident) -> None:
+        incident.pair_check.SetInParent()
+        self.changes += 1
+
+    def end_pair_check(self, incident: Incident, details: list[str], *, took_s: float) -> None:
+        incident.details.extend(details)
+        incident.pair_check.took_s = took_s
+        self.changes += 1
+
     def note_restart(self, restarts: int, *, killed: int) -> None:
         if incident := self._open_with(Incident.RESTARTING):
             incident.result = Incident.RESTARTED
@@ -198,13 +207,16 @@ def _fault(incident: Incident) -> Hashable:
 
 def _merge(own: Incident, other: Incident) -> None:
     """Keeps the later of two copies of one incident, and the evidence of either."""
-    evidence = (own if own.evidence.ranks else other).evidence.SerializeToString()
+    fuller = max(own.evidence, other.evidence, key=lambda each: (bool(each.ranks), bool(each.pairs)))
+    evidence = fuller.SerializeToString()
     if _progress(other) > _progress(own):
         own.CopyFrom(other)
-    if evidence and not own.evidence.ranks:
-        own.evidence.MergeFromString(evidence)
+    if evidence:
+        own.evidence.ParseFromString(evidence)
 
 
-def _progress(incident: Incident) -> tuple[bool, int, int, bool]:
+def _progress(incident: Incident) -> tuple[int, ...]:
     result = _RESULTS_IN_ORDER.index(incident.result) if incident.result in _RESULTS_IN_ORDER else -1
-    return incident.HasField("recovery_s"), result, len(incident.phases.ListFields()), incident.HasField("resumption")
+    phases = len(incident.phases.ListFields())
+    pair_check = incident.HasField("pair_check") + incident.pair_check.HasField("took_s")
+    return incident.HasField("recovery_s"), result, phases, pair_check, incident.HasField("resumption")

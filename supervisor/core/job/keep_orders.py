@@ -47,6 +47,9 @@ class KeepOrders:
     def _review(self, keeping: Coordinator, now: float) -> None:
         life, sources = self._life, self._life.sources()
         sources.has_keep_dir, sources.written = self._keep_dir.is_in_use, self._keep_dir.listing
+        if not keeping.agreement.decision:
+            others = (node for node in life.roster.connected if node.start is None)
+            sources.badly_linked = {node.agent for node in others if life.roster.has_failed_pair_check(node)}
         if keeping.review(sources, now) and (order := keeping.order):
             for place, node in enumerate(life.roster.members):
                 life.out.send([node], pb.SupervisorMessage(keep=keeping.order_for(place, sources)))

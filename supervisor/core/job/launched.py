@@ -15,6 +15,7 @@ from nccl_supervisor.supervisor.core.job import phases, plans
 from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
 from nccl_supervisor.supervisor.core.job.leavers import Leavers, can_stay_on
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
+from nccl_supervisor.supervisor.core.job.pair_check import PairChecker
 from nccl_supervisor.supervisor.core.job.policy import Policy
 from nccl_supervisor.supervisor.core.job.quorum import Quorum
 from nccl_supervisor.supervisor.core.job.roster import Node
@@ -31,6 +32,7 @@ class LaunchedPolicy(Policy):
         self._leavers = Leavers(life, keep_dir)
         self._signal = 0  # That a member has had, until the workers get it.
         self._quorum = Quorum(life.spec, life.roster)
+        self._pair_checker = PairChecker(life, self._quorum, self._leavers)
 
     def start_or_end(self, now: float) -> None:
         life, quorum, self._signal = self._life, self._quorum, 0
@@ -41,7 +43,7 @@ class LaunchedPolicy(Policy):
             life.change_plan(plans.failure(Report.TOO_FEW_NODES, endings.too_few_nodes(quorum.count, life.spec)))
         if plans.is_ending(life.state.plan):
             life.end_job(now)
-        elif life.state.phase == phases.BACKOFF:
+        elif life.state.phase == phases.BACKOFF or self._is_held_up_by_pair_check(now):
             return
         elif quorum.is_reached(now, first=life.attempt is None):
             self._start(now)
@@ -55,7 +57,7 @@ class LaunchedPolicy(Policy):
         return len(self._quorum.choose()) * life.roster.workers
 
     def waiting_text(self) -> str:
-        return job_log.waiting_for_nodes(self._quorum.count, self._life.spec)
+        return self._pair_checker.waiting_text or job_log.waiting_for_nodes(self._quorum.count, self._life.spec)
 
     def defers_to_launcher(self, watch: Watch, now: float) -> bool:
         return self._stop_if_due(watch, now)
@@ -159,6 +161,12 @@ class LaunchedPolicy(Policy):
     def let_leavers_go(self, now: float) -> None:
         self._leavers.let_go(now)
 
+    def _is_held_up_by_pair_check(self, now: float) -> bool:
+        if self._pair_checker.holds_up_start(now):
+            return True
+        # What it has found may change the next attempt's size, and shards must then go by way of the disk.
+        return self._keep_dir.holds_up(self.next_world_size, now)
+
     def _node_named(self, name: str) -> Node:
         """Several agents on one machine are told apart by their ids."""
         nodes, spec = self._life.roster.nodes.values(), self._life.spec
@@ -222,7 +230,8 @@ class LaunchedPolicy(Policy):
         if before and old != new:
             came, went = [node for node in chosen if node.agent not in old], [n for n in before if n.agent not in new]
             swapped = went and all(node.available and self._quorum.is_suspect(node) for node in went)
-            strikes = life.roster.strikes_against(went[0]) if swapped else 0
+            for_strikes = swapped and not any(map(life.roster.has_failed_pair_check, went))
+            strikes = life.roster.strikes_against(went[0]) if for_strikes else 0
             names = [node.name for node in came], [node.name for node in went]
             life.out.say(job_log.new_members(life.state.attempt, len(chosen), *names, strikes))
         life.out.say(job_log.SPARE, [node for node in life.roster.spares if not before or node.agent in old])

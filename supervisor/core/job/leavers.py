@@ -33,6 +33,11 @@ class Leavers:
     def staying(self) -> int:
         return sum(node.leaving is None for node in self._life.roster.connected)
 
+    @property
+    def in_a_hurry(self) -> list[Node]:
+        """Those that hold state for the next attempt, and cannot stay for as long as that takes."""
+        return [node for node, deadline in self._deadlines.items() if deadline < math.inf and self._is_needed(node)]
+
     def job_holds_without(self, leavers: list[Node]) -> bool:
         """A scheduler replaces an unfit node, so that one is worth a wait. But only once its process has ended."""
         hosts, has_enough = (

@@ -24,7 +24,7 @@ class Quorum:
         return sum(node.available for node in self._roster.nodes.values())
 
     def is_suspect(self, node: Node) -> bool:
-        return self._roster.strikes_against(node) >= _STRIKES_TO_SWAP
+        return self._roster.strikes_against(node) >= _STRIKES_TO_SWAP or self._roster.has_failed_pair_check(node)
 
     def is_reached(self, now: float, *, first: bool) -> bool:
         if (count := self.count) < self._spec.min_nodes:

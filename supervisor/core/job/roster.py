@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.job_state_pb2 import Member, Strikes
+from nccl_supervisor.proto.v1.pair_check_pb2 import PairAnswer
 from nccl_supervisor.supervisor.core.layout import Layout
 
 _MAX_STRUCK_NODES = 128
@@ -21,6 +22,7 @@ class Node:
     arrived_at: float
     wants_report: bool = False
     keeps_state: bool = False
+    checks_pairs: bool = False
     hosts_supervisor: bool = False
     sidecar: bool = False
     wanted_place: int | None = None
@@ -33,6 +35,7 @@ class Node:
     leaving: pb.Leaving | None = None
     blamed: bool = False  # Its leaving has an incident.
     finished: bool = False  # Its ranks and its launcher have ended, while other nodes train on.
+    pair_answer: PairAnswer | None = None  # Its last.
 
     @property
     def available(self) -> bool:
@@ -77,6 +80,7 @@ class Roster:
                 wants_report=hello.wants_report,
                 hosts_supervisor=hello.hosts_supervisor,
                 sidecar=hello.sidecar,
+                checks_pairs=hello.checks_pairs,
                 wanted_place=hello.node_rank if hello.HasField("node_rank") else None,
             )
             self.host_node = hello.node if hello.hosts_supervisor else self.host_node
@@ -101,19 +105,22 @@ class Roster:
         self.changes += 1
 
     def strike(self, node: Node) -> None:
-        record = self.strikes.pop(node.agent, None) or Strikes(agent=node.agent, name=node.name)
-        record.count += 1
-        self.strikes[node.agent] = record
-        if len(self.strikes) > _MAX_STRUCK_NODES:
-            del self.strikes[next(iter(self.strikes))]
+        self._renewed_record(node).count += 1
+
+    def note_failed_pair_check(self, node: Node) -> None:
+        self._renewed_record(node).failed_pair_check = True
+        self.changes += 1
+
+    def note_passed_pair_check(self, node: Node) -> None:
+        for record in self._records_of(node):
+            self.changes += record.failed_pair_check
+            record.failed_pair_check = False
 
     def strikes_against(self, node: Node) -> int:
-        """A new agent takes on the strikes of those that have gone from its machine."""
-        return sum(
-            record.count
-            for agent, record in self.strikes.items()
-            if agent == node.agent or (record.name == node.name and agent not in self.nodes)
-        )
+        return sum(record.count for record in self._records_of(node))
+
+    def has_failed_pair_check(self, node: Node) -> bool:
+        return any(record.failed_pair_check for record in self._records_of(node))
 
     def seat(self, chosen: list[Node], start: pb.Start) -> None:
         self._set_members(chosen)
@@ -153,6 +160,19 @@ class Roster:
         if holder.start and holder.agent in ("", node.agent):
             node.start, node.leaving, node.blamed = holder.start, node.leaving or holder.leaving, holder.blamed
             self.members[place], self._places[node.agent] = node, place
+
+    def _renewed_record(self, node: Node) -> Strikes:
+        record = self.strikes.pop(node.agent, None) or Strikes(agent=node.agent, name=node.name)
+        self.strikes[node.agent] = record
+        if len(self.strikes) > _MAX_STRUCK_NODES:
+            del self.strikes[next(iter(self.strikes))]
+        return record
+
+    def _records_of(self, node: Node) -> Iterator[Strikes]:
+        """A new agent takes on the records of those that have gone from its machine."""
+        for agent, record in self.strikes.items():
+            if agent == node.agent or (record.name == node.name and agent not in self.nodes):
+                yield record
 
     def _set_members(self, members: list[Node]) -> None:
         for node in self.nodes.values():

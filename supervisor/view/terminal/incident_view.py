@@ -17,6 +17,7 @@ from nccl_supervisor.proto.text import (
 )
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.core.wording.pair_check import port_text, result_text
 from nccl_supervisor.supervisor.view.rank_summary import Suspicion
 from nccl_supervisor.supervisor.view.terminal import display, stacks_view
 from nccl_supervisor.supervisor.view.terminal.display import Line
@@ -42,8 +43,10 @@ def lines(number: int, incident: Incident, *, full: bool) -> list[Line]:
 
 
 def _time_lost(incident: Incident) -> list[Line]:
+    checked = f" (pair check {duration_text(incident.pair_check.took_s)})" if incident.pair_check.took_s else ""
     phases = [
         f"{field.name.removesuffix('_s').replace('_', ' ')} {duration_text(seconds)}"
+        + (checked if field.name == "start_s" else "")
         for field, seconds in incident.phases.ListFields()
     ]
     lost = f"lost {duration_text(incident.lost_s)}"
@@ -58,6 +61,8 @@ def _evidence(incident: Incident, *, full: bool) -> list[Line]:
     # Once a script is over, its stack shows only how Python shuts down.
     placed = [seen for seen in ranks if seen.dumped_stacks or not _is_over(seen)]
     sections = {
+        "Pair check": [Line(result_text(result)) for result in incident.evidence.pairs],
+        "InfiniBand ports": [Line(port_text(port)) for port in incident.evidence.infiniband_ports],
         "Exceptions": _exceptions(ranks, full=full),
         "Processes": _processes(ranks),
         "Stacks, innermost call last": stacks_view.lines(stacks_view.grouped(placed, blamed, full=full), {}, full=full),
