@@ -88,7 +88,7 @@ class Disk:
                 await self._write(begin, step, list(map(part_of, order.write.parts)), progress)
             elif order.HasField("commit"):
                 ranks = [list(map(part_of, each.parts)) for each in order.commit.ranks]
-                await in_thread(functools.partial(place.commit, step, ranks))
+                await in_thread(functools.partial(place.commit, step, ranks, order.commit.parent_id))
             else:
                 await in_thread(functools.partial(place.discard, step))
         except (OSError, ValueError, FolderError, AbandonedError) as error:

@@ -1,6 +1,6 @@
 """What an agent does in --keep-dir. Every call may block for ever, so each runs in a thread of its own.
 
-A step counts once its manifest is there, which is written last. Nothing is deleted until a newer step counts.
+A step counts once its manifest is there, which is written last. No such step is deleted until a newer one counts.
 """
 
 from __future__ import annotations
@@ -21,9 +21,7 @@ from nccl_supervisor.ncclext.shared.keep_messages import Part
 from nccl_supervisor.proto.transport import new_id
 
 _OWNER = "owner.json"
-_RETIRED = "retired.txt"
 _OWNER_FIELDS: dict[str, Any] = {"format": int, "job": str, "launch": str, "launched_at": float}
-_STEPS_KEPT = 2
 
 
 class FolderError(Exception):
@@ -38,19 +36,18 @@ class Folder:
     job: str
 
     def resumable(self, retire_up_to: int, why: str) -> tuple[list[StepFolder], str]:
-        """The steps, and why the newest one is not among them if it is not."""
-        self.path.mkdir(parents=True, exist_ok=True)
+        """The steps, the best first. If all are retired, why the newest is."""
+        self._make()
         self._check_owner(self._read_owner())
-        steps = [step for step in keep_dir.step_folders(self.path) if step.is_complete]
-        for step in steps:
-            if step.id <= retire_up_to and not (step.path / _RETIRED).exists():
-                _write_whole(step.path / _RETIRED, f"{why}\n")
-        reasons = [_why_retired(step) for step in steps]
-        passed_over = f"step {steps[0].step:,} is there, but {reasons[0]}" if steps and reasons[0] else ""
-        return [step for step, reason in zip(steps, reasons, strict=True) if not reason], passed_over
+        for step in keep_dir.best_first(self.path):
+            if step.id <= retire_up_to:
+                _retire(step, why)
+        steps = keep_dir.best_first(self.path)
+        resumable = [step for step in steps if not step.is_retired]
+        return resumable, _why_retired(steps[0]) if steps and not resumable else ""
 
     def begin(self, step: StepFolder, launch: str, launched_at: float) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
+        self._make()
         ours = dict(zip(_OWNER_FIELDS, (keep_dir.FORMAT, self.job, launch, launched_at), strict=True))
         if self._read_owner() is None:
             _write_whole(self.path / _OWNER, json.dumps(ours), unless_there=True)
@@ -60,30 +57,41 @@ class Folder:
             if owner["launched_at"] > launched_at:
                 raise FolderError("a later launch of this job writes there")
             _write_whole(self.path / _OWNER, json.dumps(ours))
+        for left_over in keep_dir.step_folders(self.path):
+            if left_over.id < step.id:  # Its write was cut short, and this one may need the room.
+                self.discard(left_over)
         step.path.mkdir(exist_ok=True)
 
-    def commit(self, step: StepFolder, ranks: list[list[Part]]) -> None:
+    def commit(self, step: StepFolder, ranks: list[list[Part]], parent_id: int) -> None:
         sizes = {step.file_of(part): part["size"] for parts in ranks for part in parts}
-        for path, size in sizes.items():
-            if _size_of(path) != size:
-                raise FolderError(
-                    f"{path.name}, which another node has written, is not there. All must share the folder"
-                )
+        if any(_size_of(path) != size for path, size in sizes.items()):
+            raise FolderError("the files that other nodes have written are not there. All must share the folder")
         _sync(step.path)
         _write_whole(step.path / keep_dir.MANIFEST, step.manifest(self.job, ranks))
         _sync(self.path)
-        self._delete_before(step)
+        self._delete_before(step, parent_id)
 
     def discard(self, step: StepFolder) -> None:
         """A disk that this step has filled must have room again for the script's own checkpoints."""
         if not step.is_complete:
             shutil.rmtree(step.path, ignore_errors=True)
 
-    def _delete_before(self, newest: StepFolder) -> None:
-        """A step that is further along stays. It may be all that is left of work which this launch could not resume."""
-        older = [step for step in keep_dir.step_folders(self.path) if step.id < newest.id]
-        behind = [step for step in older if step.is_complete and step.step <= newest.step]
-        for step in [*behind[_STEPS_KEPT - 1 :], *(step for step in older if not step.is_complete)]:
+    def _make(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except FileExistsError:
+            raise FolderError("it is not a folder") from None
+
+    def _delete_before(self, newest: StepFolder, parent_id: int) -> None:
+        """The parent stays. So does the furthest step, which may be all that is left of work that was not resumed."""
+        older = [step for step in keep_dir.best_first(self.path) if step.id < newest.id]
+        behind = sorted((step for step in older if step.step <= newest.step), reverse=True)
+        parent = [step for step in older if step.id == parent_id] or behind[:1]
+        further = [step for step in older if step.step > newest.step and step not in parent]
+        if parent and parent[0].step > newest.step:
+            _retire(parent[0], "the script has set its count back since")
+            further = [step for step in further if step.step > parent[0].step]
+        for step in set(older) - {*parent, *further[:1]}:
             with contextlib.suppress(OSError):
                 (step.path / keep_dir.MANIFEST).unlink(missing_ok=True)  # First, so that no half step counts.
                 shutil.rmtree(step.path)
@@ -154,9 +162,12 @@ def _size_of(path: Path) -> int | None:
         return None
 
 
+def _retire(step: StepFolder, why: str) -> None:
+    if not step.is_retired:
+        _write_whole(step.path / keep_dir.RETIRED, f"{why}\n")
+
+
 def _why_retired(step: StepFolder) -> str:
-    try:
-        reason = (step.path / _RETIRED).read_text(errors="replace").strip()[:200]
-    except FileNotFoundError:
-        return ""
-    return f"{reason or 'it is retired'}. To resume it all the same, delete {step.path / _RETIRED}"
+    mark = step.path / keep_dir.RETIRED
+    reason = mark.read_text(errors="replace").strip()[:200] or "it is retired"
+    return f"step {step.step:,} is there, but {reason}. To resume it all the same, delete {mark}"

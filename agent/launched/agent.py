@@ -61,7 +61,8 @@ class LaunchedAgent(Agent):
             keeps_steps = any(rank.keeping.is_used for rank in self._ranks)
             self._handle(MustLeave(pb.Leaving(signal=number), keeps_steps))
         elif number == signal.SIGINT and self._state.stage == Stage.READY:
-            self._end(128 + number)  # It waits only for kept state to be written or handed over.
+            self._console.say("leaving at once, so kept state that was being written or handed over is lost")
+            self._end(128 + number)
         elif number == signal.SIGINT:
             for rank in self._ranks:
                 rank.tree.kill()

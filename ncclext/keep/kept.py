@@ -82,14 +82,14 @@ class KeptState(dict[str, Any]):
 
 
 def load_kept(folder: str | os.PathLike[str], *, rank: int = 0) -> KeptState:
-    """The newest step in a --keep-dir, on the CPU, with sharded tensors made whole. It needs no process group.
+    """The furthest step in a --keep-dir, on the CPU, with sharded tensors made whole. It needs no process group.
 
     What differs from rank to rank and is no DTensor is that of `rank`. A damaged step is passed over with a warning.
     Raises FileNotFoundError if the folder holds no step, and ValueError if none can be read.
     """
     from nccl_supervisor.ncclext.keep import whole
 
-    step, states = whole.load_newest(folder, rank)
+    step, states = whole.load_furthest(folder, rank)
     loaded = KeptState(states)
     loaded.step = step
     return loaded

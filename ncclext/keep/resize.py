@@ -25,6 +25,8 @@ class ResizedSnapshot:
         self._state, self._stored = state, step.rank(0)
         if name := step.differing_weights():
             raise MismatchError(f"the world size has changed, and the ranks held different parts of {name}")
+        if why := next(filter(None, (value.why_not_resizable() for value in state.values.values())), ""):
+            raise MismatchError(f"the world size has changed, and {why}")
         compare_signatures(self._stored, state)
         leaves, shards = list(tree.tensor_paths(live.skeleton)), iter(live.dtensors)
         self._live = {

@@ -54,6 +54,10 @@ class Value:
         """What must be the same in the next attempt, in words."""
         return [f"of type {type(self.target).__name__}"]
 
+    def why_not_resizable(self) -> str:
+        """If it is not empty, another number of ranks restores nothing."""
+        return ""
+
     def read(self) -> object:
         return self.target.state_dict()
 

@@ -16,9 +16,9 @@ from nccl_supervisor.ncclext.keep.stored import MismatchError, StoredStep
 from nccl_supervisor.ncclext.shared import keep_dir
 
 
-def load_newest(folder: str | os.PathLike[str], rank: int) -> tuple[int, dict[str, Any]]:
+def load_furthest(folder: str | os.PathLike[str], rank: int) -> tuple[int, dict[str, Any]]:
     folder, troubles = Path(folder).expanduser(), []
-    for step in filter(lambda each: each.is_complete, keep_dir.step_folders(folder)):
+    for step in keep_dir.best_first(folder):
         try:
             states = _load(StoredStep.in_folder(step), rank)
         except (OSError, keep_dir.DamagedError, MismatchError) as error:

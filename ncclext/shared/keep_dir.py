@@ -14,6 +14,7 @@ from nccl_supervisor.ncclext.shared.keep_messages import Part, checked_part
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+RETIRED = "retired.txt"
 
 _STEP_FOLDER = re.compile(r"step-([0-9]{1,19})-([0-9]{1,19})")
 _MAX_NAME = 40
@@ -37,6 +38,10 @@ class StepFolder(NamedTuple):
     @property
     def is_complete(self) -> bool:
         return (self.path / MANIFEST).exists()
+
+    @property
+    def is_retired(self) -> bool:
+        return (self.path / RETIRED).exists()
 
     def file_of(self, part: Part) -> Path:
         name = re.sub(r"\W", "_", part["name"], flags=re.ASCII)[:_MAX_NAME]
@@ -67,3 +72,9 @@ def step_folders(folder: Path) -> list[StepFolder]:
     """Complete or not, the newest first."""
     found = (_STEP_FOLDER.fullmatch(path.name) for path in folder.iterdir())
     return sorted((StepFolder(int(each[2]), int(each[1]), folder / each[0]) for each in found if each), reverse=True)
+
+
+def best_first(folder: Path) -> list[StepFolder]:
+    """The complete ones. The furthest comes first, since a later launch may have begun again, and retired ones last."""
+    complete = (step for step in step_folders(folder) if step.is_complete)
+    return sorted(complete, key=lambda step: (-1 if step.is_retired else step.step, step.id), reverse=True)

@@ -62,6 +62,10 @@ class _Rest(values.Value):
         batches = f"{arguments.gradient_accumulation_steps} batches of {arguments.per_device_train_batch_size}"
         return [f"a Trainer with {batches} in a step"]
 
+    def why_not_resizable(self) -> str:
+        """With twice the ranks, it would take a run that is half done for one that has ended."""
+        return "" if self.target.args.max_steps > 0 else "the Trainer's steps depend on it. Give the Trainer max_steps"
+
     def read(self) -> object:
         state, scaler = self.target.state, self.target.accelerator.scaler
         fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
@@ -114,6 +118,8 @@ class _KeepCallback(TrainerCallback):  # type: ignore[misc]
             state = generators.read()
             self._restore_generators = lambda: generators.load(state)
             self.folder = _folder_without_weights(self._rest.state_json())
+            if not hasattr(trainer.model, "_keys_to_ignore_on_save"):  # Trainer reads it when it misses weights.
+                trainer.model._keys_to_ignore_on_save = None
             _TRAINER_LOG.addFilter(_is_not_about_missing_weights)
 
     def on_train_begin(self, _arguments: Any, state: Any, _control: Any, **_: Any) -> None:

@@ -61,6 +61,9 @@ class DiskOrder(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         RANKS_FIELD_NUMBER: builtins.int
+        PARENT_ID_FIELD_NUMBER: builtins.int
+        parent_id: builtins.int
+        """The step in the folder from which training has gone on to this one. 0 if there is none, or none is known."""
         @property
         def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.keeping_pb2.Snapshot]:
             """Each with its parts, by rank."""
@@ -69,8 +72,9 @@ class DiskOrder(google.protobuf.message.Message):
             self,
             *,
             ranks: collections.abc.Iterable[nccl_supervisor.proto.v1.keeping_pb2.Snapshot] | None = ...,
+            parent_id: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["ranks", b"ranks"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["parent_id", b"parent_id", "ranks", b"ranks"]) -> None: ...
 
     @typing.final
     class Discard(google.protobuf.message.Message):
@@ -139,7 +143,7 @@ class DiskAnswer(google.protobuf.message.Message):
     """For a Write: it was dropped, since a last snapshot needed the buffer."""
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.keeping_pb2.WrittenStep]:
-        """For a List, the newest first."""
+        """For a List, the best first."""
 
     def __init__(
         self,

@@ -46,6 +46,31 @@ def test_an_elastic_job_shrinks_for_a_drain_and_a_spare_just_leaves():
         drain(cluster, "c")
 
 
+def test_a_drain_that_would_lose_the_shards_is_refused():
+    with pytest.raises(RefusedError, match="would shrink, and its kept model is split among the ranks"):
+        drain(training(shards=2, min_nodes=1), "b")
+    assert drain(training(shards=2, min_nodes=1, keep_every_s=600), "b").resumption(1).endswith("no step lost")
+
+
+def test_a_drained_node_stays_until_its_state_has_been_restored():
+    cluster = training(shards=2, spares=2)
+    cluster["a"].ignores = {"keep"}  # Its worker is slow to come to keep().
+    drain(cluster, "b").run(90, until=lambda: cluster["c"].digests).run(5)
+    assert cluster["c"].digests
+    cluster["a"].ignores = set()
+    cluster["c"].lose_power()
+    assert source(cluster.resumption(2)) == "from memory, rank 1 from node-b"
+
+
+def test_each_write_names_the_step_that_training_has_gone_on_from():
+    folder = KeepingCluster(keep_every_s=5).run(13).folder
+    older, newer = sorted(folder.manifests)
+    again = KeepingCluster(keep_every_s=5, folder=folder)
+    again.damaged_steps = {folder.manifests[newer]}
+    again.run(8)
+    assert folder.parents == [0, older, older]
+
+
 def test_a_drain_is_called_off_if_the_spare_goes_first():
     cluster = drain(training(shards=2, spares=1), "b")
     cluster["c"].lose_power()

@@ -41,7 +41,7 @@ def test_a_folder_serves_the_launches_of_one_job_until_that_succeeds(sandbox):
     assert (first_steps(job), written_steps(sandbox)) == ([first], [first, second])
 
     (sandbox.folder / "finish").touch()
-    other = sandbox.run(*FLAGS, "--job=another", *COUNTING)
+    other = sandbox.run("--keep-dir= ./kept/", "--job=another", *COUNTING)
     assert re.search(
         r"cannot use --keep-dir: .*kept: it belongs to job counting-\w+, and this is another", other.stderr
     )
@@ -52,6 +52,7 @@ def test_a_folder_serves_the_launches_of_one_job_until_that_succeeds(sandbox):
     job = sandbox.run(*FLAGS, *COUNTING)
     assert f"passing over a step in --keep-dir: on rank 0, {weights} does not match its checksum" in job.stderr
     assert f"begins at step {first}, restored: True, right: True" in job.stdout
+    assert "no later launch will resume from --keep-dir" in job.stderr
 
     job = sandbox.run(*FLAGS, *COUNTING)
     assert re.search(
@@ -135,3 +136,18 @@ def test_a_sidecar_writes_when_its_pod_is_evicted(sandbox):
     sidecar.finish(TERMINATED)
     assert nccl_supervisor.load_kept(sandbox.folder / "kept").step >= known
     assert list(sandbox.folder.glob("kept/*/retired.txt")) == []
+
+
+def test_a_trainer_with_a_plain_module_resumes_but_not_on_more_ranks_while_it_counts_epochs(sandbox):
+    script = [SCRIPTS / "keeping_epochs.py", "-", "gloo"]
+    job = sandbox.start(*FLAGS, "--max-restarts=1", *script)
+    known = int(wait_until_kept(sandbox, job)["kept_step"])
+    assert sandbox.command("restart").returncode == 0
+    wait_until_kept(sandbox, job, attempt=1, past=known)
+    job.wait_for_output("begins at step", count=2)
+    job.process.terminate()
+    assert first_steps(job.finish(TERMINATED))[1] >= known
+
+    job = sandbox.start(*FLAGS, "--nproc-per-node=2", *script)
+    job.wait_for_output("rank 0 begins at step 0")
+    wait_for_line(job, "the world size has changed, and the Trainer's steps depend on it")

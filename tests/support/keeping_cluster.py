@@ -26,6 +26,7 @@ class SharedFolder:
 
     def __init__(self):
         self.files, self.manifests, self.retired, self.trouble, self.hangs = {}, {}, set(), "", False
+        self.parents = []
 
     @property
     def steps(self):
@@ -47,6 +48,7 @@ class SharedFolder:
             assert digests == files, "a manifest is written before its files"
             assert {digest.split()[0] for digest in digests} == {str(order.step.step)}, "a manifest mixes steps"
             self.manifests[order.step.id] = order.step.step
+            self.parents.append(order.commit.parent_id)
         elif order.step.id not in self.manifests:
             files.clear()
         return answer

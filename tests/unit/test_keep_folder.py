@@ -81,10 +81,10 @@ def test_a_step_without_its_manifest_does_not_count(kept):
         load_kept(kept)
 
 
-def write(folder, step_id, step, launch="first", launched_at=1.0):
+def write(folder, step_id, step, launch="first", launched_at=1.0, parent=0):
     folder.begin(written := StepFolder.within(folder.path, step_id, step), launch, launched_at)
     written.file_of(PART).write_bytes(b"abc")
-    folder.commit(written, [[PART]])
+    folder.commit(written, [[PART]], parent)
 
 
 def test_two_steps_stay_with_any_that_is_further_along_and_all_other_files(tmp_path):
@@ -95,6 +95,52 @@ def test_two_steps_stay_with_any_that_is_further_along_and_all_other_files(tmp_p
         write(folder, step_id, step)
     names = sorted(path.name for path in tmp_path.iterdir())
     assert names == ["owner.json", "step-20-4", "step-30-5", "step-5.pt", "step-900-1"]
+
+
+def resumable(folder):
+    return [step.step for step in folder.resumable(0, "")[0]]
+
+
+def test_a_launch_that_began_again_does_not_hide_the_furthest_step(tmp_path):
+    folder = Folder(tmp_path, "llama")
+    for step_id, step, parent in [(1, 800, 0), (2, 900, 1), (3, 10, 0), (4, 20, 3)]:
+        write(folder, step_id, step, parent=parent)
+    assert resumable(folder) == [900, 20, 10]
+
+
+def test_but_a_script_that_sets_its_count_back_does(tmp_path):
+    folder = Folder(tmp_path, "llama")
+    for step_id, step, parent in [(1, 800, 0), (2, 900, 1), (3, 10, 2)]:
+        write(folder, step_id, step, parent=parent)
+    assert resumable(folder) == [10]
+
+
+def test_the_step_that_was_resumed_stays_and_not_the_one_that_was_passed_over(tmp_path):
+    folder = Folder(tmp_path, "llama")
+    for step_id, step, parent in [(1, 22, 0), (2, 41, 1), (3, 51, 1)]:
+        write(folder, step_id, step, parent=parent)
+    assert resumable(folder) == [51, 22]
+
+
+def test_a_write_that_was_cut_short_makes_room_before_the_next_begins(tmp_path):
+    write(folder := Folder(tmp_path, "llama"), 1, 10)
+    for step_id in (2, 3):
+        folder.begin(StepFolder.within(tmp_path, step_id, 10 * step_id), "first", 1.0)
+    assert [step.step for step in step_folders(tmp_path)] == [30, 10]
+
+
+def test_a_file_is_not_taken_for_the_folder(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(FolderError, match="it is not a folder"):
+        resumable(Folder(tmp_path / "file", "llama"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [("--keep-dir=", "give a folder's path"), ("--keep-dir=s3://kept", "bucket"), ("--keep-every=5m", "give that too")],
+)
+def test_a_flag_that_would_do_nothing_is_refused(sandbox, flag, complaint):
+    assert complaint in sandbox.run(flag, "--no-python", "true", status=2).stderr
 
 
 def test_of_two_launches_only_the_later_one_writes(tmp_path):
@@ -110,7 +156,7 @@ def test_of_two_launches_only_the_later_one_writes(tmp_path):
 def test_nodes_that_do_not_share_the_folder_write_no_manifest(tmp_path):
     (folder := Folder(tmp_path, "llama")).begin(step := StepFolder.within(tmp_path, 1, 10), "first", 1.0)
     with pytest.raises(FolderError, match="All must share the folder"):
-        folder.commit(step, [[PART]])
+        folder.commit(step, [[PART]], 0)
     assert not step.is_complete
 
 

@@ -95,7 +95,7 @@ def job_spec(flags: Mapping[str, Any], job_id: str, default_name: str) -> JobSpe
         stall_timeout_s=flags["stall_timeout"],
         node_timeout_s=flags["node_timeout"],
         shutdown_timeout_s=flags["shutdown_timeout"],
-        keep_every_s=flags["keep_every"] if flags["keep_dir"] else None,
+        keep_every_s=(flags["keep_every"] or keeping.DEFAULT_KEEP_EVERY_S) if flags["keep_dir"] else None,
     )
 
 

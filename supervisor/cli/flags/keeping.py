@@ -19,6 +19,7 @@ from nccl_supervisor.supervisor.cli.launch.addresses import HostPort
 if TYPE_CHECKING:
     from nccl_supervisor.agent.keeping.node import KeepSettings
 
+DEFAULT_KEEP_EVERY_S = 600.0
 _MAX_STEM = 64
 
 FLAGS = [
@@ -36,7 +37,6 @@ FLAGS = [
         "keep-every",
         "How often --keep-dir is written, besides when the job is stopped or fails.  [default: 10m]",
         type=Duration(),
-        default=600,
     ),
 ]
 
@@ -57,10 +57,12 @@ def settings(
     from nccl_supervisor.agent.keeping.peers import PeerSettings
 
     folder = peers = None
-    if flags["keep_dir"]:
+    if flags["keep_dir"] is not None:
         if not (given := flags["keep_dir"].strip()) or "://" in given:
             raise click.UsageError(f"--keep-dir={given}: give a folder's path. A bucket must be mounted as one.")
         folder = Folder(Path(os.path.abspath(os.path.expanduser(given))), owner)
+    elif flags["keep_every"] is not None:
+        raise click.UsageError("--keep-every says how often --keep-dir is written, so give that too.")
     if supervisor and endpoint:
         local_address = (flags.get("local_addr") or "").strip("[]")
         peers = PeerSettings(

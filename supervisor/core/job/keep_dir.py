@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskAnswer, DiskOrder
-from nccl_supervisor.proto.v1.keeping_pb2 import Holding, Snapshot, WrittenStep
+from nccl_supervisor.proto.v1.keeping_pb2 import Holding, KeepOrder, Snapshot, WrittenStep
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.keeping import stock
 from nccl_supervisor.supervisor.core.keeping.stock import Kept
@@ -47,6 +47,7 @@ class KeepDir:
         self._listing: tuple[int, list[WrittenStep]] = -1, []  # With its attempt.
         self._next_write_at: float | None = None
         self._written_snapshot = self._retired_up_to = 0
+        self._parent_id = 0  # Of the step in the folder from which training has gone on.
         self._last_write: tuple[int, Kept | None] = -1, None  # What the attempt of that number has left to write.
         self._hold_limit = math.inf, 0.0  # When it ends, and how long it is.
 
@@ -60,6 +61,10 @@ class KeepDir:
 
     def needs(self, agent: str) -> bool:
         return self._task is not None and agent in (*self._task.awaited, *self._task.writers)
+
+    def note_restore(self, order: KeepOrder) -> None:
+        if order.from_keep_dir or not order.snapshot:
+            self._parent_id = order.snapshot
 
     def step(self, now: float) -> None:
         """While an attempt runs."""
@@ -75,7 +80,7 @@ class KeepDir:
             if self._next_write_at is None:
                 self._next_write_at = now + life.spec.keep_every_s
             if now >= self._next_write_at and keeping.kept.id != self._written_snapshot:
-                self._write_while_training(keeping.kept, now)
+                self._write_while_training(now)
 
     def holds_up(self, next_world_size: Callable[[], int | None], now: float) -> bool:
         """Between attempts. `next_world_size` gives None if no attempt can follow now."""
@@ -111,7 +116,9 @@ class KeepDir:
             self._fail(task, words.on_node(name, answer.trouble, several=len(self._life.roster.members) > 1), now)
         elif task.order.HasField("list"):
             self._take_listing(task, answer.steps)
-            if answer.passed_over and self._life.attempt == 0 and self._life.live_watch:
+            if answer.passed_over and self.is_holding_up:
+                self._life.out.say(words.retired(answer.passed_over))
+            elif answer.passed_over and self._life.attempt == 0:
                 self._life.out.say(words.not_resuming(answer.passed_over))
         elif task.order.HasField("discard"):
             self._task = None
@@ -120,7 +127,7 @@ class KeepDir:
         elif not task.awaited:
             assert task.kept is not None
             ranks = [Snapshot(parts=task.kept.ranks[rank].parts) for rank in range(task.kept.world_size)]
-            self._go_on(task, DiskOrder(commit=DiskOrder.Commit(ranks=ranks)), agent, name)
+            self._go_on(task, DiskOrder(commit=DiskOrder.Commit(ranks=ranks, parent_id=self._parent_id)), agent, name)
 
     # Orders
 
@@ -133,12 +140,10 @@ class KeepDir:
         else:
             self._take_listing(self._task, ())
 
-    def _write_while_training(self, newest: Snapshot, now: float) -> None:
+    def _write_while_training(self, now: float) -> None:
         life = self._life
-        assert life.keeping is not None and life.watch is not None
-        agents, places = [node.agent for node in life.roster.members], life.watch.observed.layout.places
-        held = ((rank, agents[places[rank]], own.held) for rank, own in life.keeping.ranks.items())
-        kept = next((each for each in stock.gather(stock.of_ranks(held)) if each.id == newest.id), None)
+        assert life.keeping is not None
+        kept = life.keeping.whole_job(life.sources().agents)
         if kept and kept.is_whole:
             self._write(kept, now)
         elif kept and kept.world_size in (0, life.keeping.world_size):
@@ -182,7 +187,7 @@ class KeepDir:
         if self.is_holding_up or self.trouble or not self._written_snapshot:
             self._life.out.say(words.wrote(task.kept.step, now - task.began_at))
         self._task, self.trouble, self._next_write_at = None, "", now + self._life.spec.keep_every_s
-        self.written_step, self._written_snapshot = task.kept.step, task.kept.id
+        self.written_step, self._written_snapshot, self._parent_id = task.kept.step, task.kept.id, task.order.step.id
 
     def _check_task(self, now: float) -> None:
         if (task := self._task) is None:

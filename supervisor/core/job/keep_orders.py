@@ -54,6 +54,7 @@ class KeepOrders:
             for place, node in enumerate(life.roster.members):
                 life.out.send([node], pb.SupervisorMessage(keep=keeping.order_for(place, sources)))
             if order.kind == KeepOrder.RESTORE:
+                self._keep_dir.note_restore(order)
                 is_from_memory = order.snapshot and not order.from_keep_dir
                 life.state.kept_past.superseded_below = order.snapshot if is_from_memory else order.id
         if keeping.agreement.decision:

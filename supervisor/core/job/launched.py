@@ -152,6 +152,8 @@ class LaunchedPolicy(Policy):
             return
         if self._leavers.staying - (node.lost_at is None) < life.spec.min_nodes:
             raise RefusedError(job_log.no_node_to_spare(node.name, life.spec))
+        if node.start and self._leavers.staying <= len(life.roster.members) and (value := self._lost_by_resize()):
+            raise RefusedError(job_log.drain_would_lose(node.name, value))
         node.leaving = pb.Leaving(drained=True)
         life.roster.changes += 1
         life.out.say(job_log.draining(node.name))
@@ -166,6 +168,12 @@ class LaunchedPolicy(Policy):
             return True
         # What it has found may change the next attempt's size, and shards must then go by way of the disk.
         return self._keep_dir.holds_up(self.next_world_size, now)
+
+    def _lost_by_resize(self) -> str:
+        """The name of a kept value that another number of ranks could not restore."""
+        life = self._life
+        kept = life.keeping.whole_job(life.sources().agents) if life.keeping else None
+        return kept.unshared_value if kept and (self._keep_dir.trouble or not self._keep_dir.is_in_use) else ""
 
     def _node_named(self, name: str) -> Node:
         """Several agents on one machine are told apart by their ids."""

@@ -84,4 +84,6 @@ class Leavers:
             return True
         if phase in phases.BETWEEN_ATTEMPTS:
             return not plans.is_ending(life.state.plan) and self.staying >= life.spec.min_nodes
+        if can_stay_on(node):  # A bad spare often shows itself only when its workers start.
+            return life.keeping.agreement.decision is None
         return life.keeping.agreement.may_need_other_nodes(life.sources())

@@ -7,10 +7,11 @@ goes out while a private part is on its way to a neighbour, so the snapshot that
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder, RankKeeping, Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
+from nccl_supervisor.supervisor.core.keeping import stock
 from nccl_supervisor.supervisor.core.keeping.agreement import Agreement, Sources
 from nccl_supervisor.supervisor.core.keeping.pace import Pace
 
@@ -54,6 +55,13 @@ class Coordinator:
     def has_last(self) -> bool:
         """Every rank has sealed the last snapshot, and stays in that commit."""
         return self.order is not None and self.order.is_last and self.kept is not None and self.kept.id == self.order.id
+
+    def whole_job(self, agents: Sequence[str]) -> stock.Kept | None:
+        """The newest snapshot that all ranks hold, with its parts. `agents` are those of the members, by place."""
+        held = ((rank, agents[self._observed.layout.places[rank]], own.held) for rank, own in self.ranks.items())
+        return next(
+            (each for each in stock.gather(stock.of_ranks(held)) if self.kept and each.id == self.kept.id), None
+        )
 
     def new_id(self, above: int = 0) -> int:
         self._last_id = max(self.last_id, above) + 1

@@ -94,6 +94,11 @@ def no_node_to_spare(name: str, spec: JobSpec) -> str:
     return f"job {spec.name} has no spare for the ranks of {plain(name)}. Start one more node with the same command"
 
 
+def drain_would_lose(name: str, value: str) -> str:
+    why = f"without {plain(name)} the job would shrink, and its kept {plain(value)} is split among the ranks"
+    return f"{why}. That needs a working --keep-dir, or all kept steps are lost. Start a spare first"
+
+
 def unknown_node(name: str, spec: JobSpec, known: Sequence[str]) -> str:
     return f"job {spec.name} has no node named {plain(name)}. It has {_names(known)}"
 

@@ -19,6 +19,10 @@ def not_resuming(why: str) -> str:
     return f"not resuming from --keep-dir: {plain(why)}"
 
 
+def retired(why: str) -> str:
+    return f"no later launch will resume from --keep-dir: {plain(why)}"
+
+
 def passed_over(why: str) -> str:
     return f"passing over a step in --keep-dir: {why}"
 
