@@ -26,9 +26,13 @@ SUPERVISOR = [sys.executable, "-m", "nccl_supervisor"]
 GIB = 1 << 30
 
 
-def plain_copy_s(size: int) -> float:
-    """From one buffer to a fresh one, as a spare's is."""
+def plain_copies_s(size: int) -> tuple[float, float]:
+    """Into a fresh buffer, as a spare's is, and then into the same one again."""
     source, target = b"\1" * size, memoryview(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+    return plain_copy_s(source, target), plain_copy_s(source, target)
+
+
+def plain_copy_s(source: bytes, target: memoryview) -> float:
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as sender:
         began = time.monotonic()
         threading.Thread(target=sender.sendall, args=(source,)).start()
@@ -84,12 +88,14 @@ def measure(options: argparse.Namespace, folder: Path, stack: contextlib.ExitSta
         return bool(report["attempt"] == attempt and int(keeping.get("kept_step") or 0) > began_at)
 
     host, giver = start(0, "--node-rank=0", *hosts_flags), start(1)
-    ours, plain, peaks = [], [], []
+    ours, plain, again, peaks = [], [], [], []
     for run in range(options.runs):
         launchers.wait_for(lambda run=run: has_new_work(run), host, folder / "0")  # type: ignore[misc]
         taker = start(run + 2)
         launchers.wait_for(lambda run=run: "as a spare" in log(run + 2), host, folder / "0")  # type: ignore[misc]
-        plain.append(size / plain_copy_s(size) / GIB)
+        fresh_s, again_s = plain_copies_s(size)
+        plain.append(options.gib / fresh_s)
+        again.append(options.gib / again_s)
         giver.terminate()
         peak = 0
         while not (took := re.search(r"took .* in ([\d.]+) s", log(run + 2))):
@@ -97,12 +103,13 @@ def measure(options: argparse.Namespace, folder: Path, stack: contextlib.ExitSta
             if host.poll() is not None or "not from memory" in log(0):
                 sys.exit(log(0))
             time.sleep(0.1)
-        ours.append(size / float(took[1]) / GIB)
+        ours.append(options.gib / float(took[1]))
         peaks.append(max(peak, held_bytes(taker)) / size)
         progress(f"{ours[-1]:.2f} GiB/s, and a plain copy {plain[-1]:.2f}")
         giver = taker
     print(f"hand-over of {options.gib} GiB {spread(ours, 'GiB/s')}")
     print(f"plain TCP copy     {spread(plain, 'GiB/s')}")
+    print(f"  into used memory {spread(again, 'GiB/s')}")
     print(f"ratio {statistics.median(ours) / statistics.median(plain):.2f}")
     print(f"the most that either agent held was {max(peaks):.2f} times the state")
 

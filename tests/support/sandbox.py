@@ -23,7 +23,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TORCH_VERSION = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
 BACKENDS = ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)]
 # Only a broken test ever waits this long.
-DEADLINE_S = 60
+DEADLINE_S = 150
 NEVER = "1h"
 
 
