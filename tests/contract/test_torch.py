@@ -24,6 +24,7 @@ READERS = [
     REPOSITORY / "ncclext/observe/groups.py",
 ]
 OUR_OWN_KEYS = {"site", "issued_by"}
+PYTHONS_OWN_NAMES = {"_replace"}  # Of a NamedTuple.
 
 
 def broken(sandbox, backend, *removed):
@@ -62,4 +63,4 @@ def test_the_contract_lists_all_that_the_code_uses():
     keys = {key for file in READERS for key in entry_keys(file)} - OUR_OWN_KEYS
 
     assert {"_abort_process_group", "_dump_fr_trace_json", "collective_seq_id"} <= private | keys
-    assert (private | keys) - listed == set()
+    assert (private | keys) - listed - PYTHONS_OWN_NAMES == set()
