@@ -131,7 +131,7 @@ def test_a_state_that_will_not_load_is_tried_once(sandbox):
         (
             ["--keep-memory=300K"],
             "nothing",
-            r"two copies of its node's state need 512 KiB, and --keep-memory is 300 KiB",
+            r"two copies of its node's state need 768 KiB, and --keep-memory is 300 KiB",
         ),
         ([], "start-1", "rank 0 began at step 3 and rank 1 at step 7. Set kept.step alike on every rank"),
         ([], "unreadable-1", r"on rank 1, a snapshot met OSError\('the index is gone'\)"),

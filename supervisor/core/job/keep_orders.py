@@ -30,7 +30,7 @@ class KeepOrders:
         self._publisher = publisher
         self._next_review_at = 0.0
         self._published: object = None
-        self._resumed_attempt = -1
+        self._resumed_attempt = self._given_up_attempt = -1
         self._told: set[str] = set()
 
     def wake_at(self, watch: Watch) -> float:
@@ -75,8 +75,10 @@ class KeepOrders:
             self._resumed_attempt = attempt
             life.journal.note_resumption(resumption, attempt)
             life.out.say(words.resumed(attempt, resumption))
-        if trouble := report.trouble(keeping, now):
+        if (trouble := report.trouble(keeping, now)) and self._given_up_attempt != attempt:
             self._say_once(words.not_keeping(trouble))
+            if keeping.order and keeping.order.kind == KeepOrder.STOP:  # Other ranks may yet meet the same.
+                self._given_up_attempt = attempt
         on_disk = self._keep_dir.written_step, self._keep_dir.trouble
         shown = self._resumed_attempt, trouble, on_disk, keeping.kept is None, now // _PUBLISH_EVERY_S
         self._publisher.report_is_stale |= shown != self._published
