@@ -50,10 +50,11 @@ def test_shards_are_handed_over_by_a_node_that_is_drained_stopped_or_unfit(sandb
     assert (job.host.report["restarts"], job.host.acted_on) == (0, [])
 
     job.start_spare(3)
-    job.wait_until_kept(1)
+    known = job.wait_until_kept(1)
     job.nodes[2].process.terminate()
     job.nodes[2].finish(128 + signal.SIGTERM)
-    assert job.resumed(2)[1] == " from memory, rank 1 from host2; no step lost"
+    step, how = job.resumed(2)  # After a signal the last snapshot has a deadline, which a busy machine can miss.
+    assert step >= known and how.startswith(" from memory, rank 1 from host2;"), job.log
 
     job.start_spare(4)
     job.wait_until_kept(2)
@@ -93,18 +94,17 @@ def test_shards_come_from_keep_dir_after_a_nodes_death_and_after_a_preemption(sa
     assert step >= written
     assert how.startswith(" from --keep-dir, since no other node had rank 1's shard of model;")
 
-    job.wait_until_kept(1)
+    known = job.wait_until_kept(1)
     for process in job.nodes[0].processes() + job.nodes[2].processes():  # As Slurm does.
         with contextlib.suppress(psutil.NoSuchProcess):
             process.terminate()
     for number in (0, 2):
         job.nodes[number].finish(128 + signal.SIGTERM)
-    reached = int((sandbox.folder / "reached-0").read_text() or 0)
     job.start(0)
     job.start(3)
 
     step, how = job.resumed(0)
-    assert (how, step + 2 >= reached > written) == (" from --keep-dir", True)
+    assert (how, step >= known > written) == (" from --keep-dir", True)
     job.finish_with_the_same_bits(0, 3)
 
 

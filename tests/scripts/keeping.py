@@ -176,7 +176,6 @@ kept = nccl_supervisor.keep(**values)
 say(f"rank {RANK} begins at step {kept.step}, restored: {kept.restored}")
 for _ in steps():
     kept.commit()
-    Path(f"reached-{RANK}").write_text(str(kept.step))
     if takes("kill"):
         os.kill(os.getpid(), signal.SIGKILL)
     if takes("stick"):
