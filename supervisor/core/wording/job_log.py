@@ -100,7 +100,7 @@ def drain_would_lose(name: str, value: str) -> str:
 
 
 def unknown_node(name: str, spec: JobSpec, known: Sequence[str]) -> str:
-    return f"job {spec.name} has no node named {plain(name)}. It has {_names(known)}"
+    return f"job {spec.name} has no node named {plain(name)}. It has {names_text(known)}"
 
 
 def node_choice(name: str, agent: str, place: int | None) -> str:
@@ -127,12 +127,12 @@ def launcher_ended(name: str) -> str:
 def new_members(attempt: int, size: int, came: Sequence[str], went: Sequence[str], strikes: int) -> str:
     """`strikes` is 0 unless every node that went was swapped out for its faults."""
     text = f"attempt {attempt} runs on {count_text(size, 'node')}"
-    text += f", now with {_names(came)}" if came else ""
-    text += f", without {_names(went)}" if went else ""
+    text += f", now with {names_text(came)}" if came else ""
+    text += f", without {names_text(went)}" if went else ""
     return text + (f", which was blamed for {strikes} hardware-like faults" if strikes else "")
 
 
-def _names(names: Sequence[str]) -> str:
+def names_text(names: Sequence[str]) -> str:
     return plain(", ".join(names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nccl_supervisor.proto.text import count_text, plain, seconds_text
 from nccl_supervisor.proto.v1.pair_check_pb2 import InfinibandPort, PairResult
 from nccl_supervisor.supervisor.core.diagnosis.pairs import FEWEST_NODES, Doubt
+from nccl_supervisor.supervisor.core.wording.job_log import names_text
 
 NO_ANSWER = "it did not answer in time"
 OUT_OF_REACH = "it has left, or lost its connection to the supervisor"
@@ -72,16 +73,16 @@ def nobody(doubt: Doubt, took_s: float) -> str:
 
 
 def named(findings: Sequence[Finding], took_s: float) -> list[str]:
-    head = f"the pair check took {seconds_text(took_s)} and names {_names([each.name for each in findings])}"
+    head = f"the pair check took {seconds_text(took_s)} and names {names_text([each.name for each in findings])}"
     return [head, *_first_few(list(map(_finding, findings)), "did badly twice")]
 
 
 def summary(before: str, names: Sequence[str]) -> str:
-    return f"{before.removesuffix(', and no rank is to blame')}; the pair check names {_names(names)}"
+    return f"{before.removesuffix(', and no rank is to blame')}; the pair check names {names_text(names)}"
 
 
 def hint(names: Sequence[str]) -> str:
-    return f"Check the adapters, cables, switch ports and firewall of {_names(names)}."
+    return f"Check the adapters, cables, switch ports and firewall of {names_text(names)}."
 
 
 def for_the_log(lines: Sequence[str], results: Sequence[PairResult], ports: Sequence[InfinibandPort]) -> str:
@@ -125,9 +126,4 @@ def _first_few(lines: list[str], what_the_rest_did: str) -> list[str]:
 
 
 def _too_old(names: Sequence[str]) -> str:
-    return f". Agents of an earlier release cannot take part: {_names(names)}." if names else ""
-
-
-def _names(names: Sequence[str]) -> str:
-    more = len(names) - _MAX_LISTED
-    return plain(", ".join(names[:_MAX_LISTED])) + (f" and {more} more" if more > 0 else "")
+    return f". Agents of an earlier release cannot take part: {names_text(names)}." if names else ""
