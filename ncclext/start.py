@@ -28,7 +28,7 @@ def start(launch_environment: Mapping[str, str] | None = None) -> None:
 
 
 def _start(launch_environment: Mapping[str, str]) -> None:
-    socket = os.environ[SOCKET_VARIABLE]
+    socket = os.path.expanduser(os.environ[SOCKET_VARIABLE].strip().strip("\"'"))  # As a sidecar reads it.
     launched = ATTEMPT_VARIABLE in os.environ or STANDBY_VARIABLE in os.environ
     # Under a shell script there may be several Pythons with one RANK, and then only a group tells the trainer.
     by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ and os.getsid(0) == os.getpid()

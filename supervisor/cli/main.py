@@ -22,6 +22,7 @@ from nccl_supervisor.supervisor.cli.commands.run import run
 from nccl_supervisor.supervisor.cli.commands.serve import serve
 from nccl_supervisor.supervisor.cli.commands.stacks import stacks
 from nccl_supervisor.supervisor.cli.commands.status import status
+from nccl_supervisor.supervisor.cli.flags import variables
 
 USAGE_STATUS = 2
 
@@ -51,17 +52,17 @@ def supervisor(context: click.Context) -> None:
 
 def main() -> NoReturn:
     _quieten_grpc()
+    variables.tidy(os.environ)
+    origins = variables.Origins()
     try:
-        sys.exit(supervisor.main(prog_name="supervisor", standalone_mode=False))
+        sys.exit(supervisor.main(prog_name="supervisor", standalone_mode=False, obj=origins))
     except (click.NoSuchOption, click.BadOptionUsage, click.MissingParameter) as error:
         command = error.ctx.command_path if error.ctx else "supervisor"
         _fail(f"{error.format_message()} See `{command} --help`.", USAGE_STATUS)
-    except click.BadParameter as error:
-        _fail(error.format_message() + _variable_hint(error), USAGE_STATUS)
     except click.ClickException as error:
-        _fail(error.format_message(), error.exit_code)
+        _fail(origins.explain(error.format_message()), error.exit_code)
     except LaunchError as error:
-        _fail(str(error), USAGE_STATUS)
+        _fail(origins.explain(str(error)), USAGE_STATUS)
     except (click.Abort, KeyboardInterrupt):
         os._exit(128 + signal.SIGINT)  # Python would first wait for a call that is under way.
     except BrokenPipeError:
@@ -72,13 +73,6 @@ def _quieten_grpc() -> None:
     """Its C core logs each failed bind and handshake, which we report in our own words."""
     if "GRPC_VERBOSITY" not in os.environ:
         os.putenv("GRPC_VERBOSITY", "NONE")  # Unlike os.environ, which the workers' environment is made from.
-
-
-def _variable_hint(error: click.BadParameter) -> str:
-    """The bad value may come from a variable that the user has forgotten."""
-    known = error.param.envvar if error.param else None
-    names = [name for name in ([known] if isinstance(known, str) else known or []) if os.environ.get(name)]
-    return f" {names[0]} is set to {os.environ[names[0]]!r}." if names else ""
 
 
 def _fail(message: str, exit_status: int) -> NoReturn:

@@ -38,7 +38,7 @@ _MAX_SOCKET_PATH = 107
         our_flag("exit-with-trainer", "Sidecar: exit with 0 once the trainer's processes are gone.", is_flag=True),
     ],
     context_settings={"allow_interspersed_args": False},
-    epilog="The flags are also read from NCCL_SUPERVISOR_<FLAG>. Durations are seconds, or 90s, 5m, 2h.",
+    epilog="The flags are also read from NCCL_SUPERVISOR_<FLAG>. Durations are seconds, or 90s, 5min, 1h30m.",
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND]")
 def agent(command: tuple[str, ...], **flags: Any) -> None:

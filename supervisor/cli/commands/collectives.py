@@ -16,6 +16,7 @@ from nccl_supervisor.supervisor.cli.client.as_json import as_json, dumps
 from nccl_supervisor.supervisor.cli.client.client import Client
 from nccl_supervisor.supervisor.cli.commands import completion
 from nccl_supervisor.supervisor.cli.flags import trust
+from nccl_supervisor.supervisor.cli.flags.values import Setting
 from nccl_supervisor.supervisor.view.terminal import display, trace
 from nccl_supervisor.supervisor.view.terminal.display import Line
 
@@ -37,6 +38,8 @@ _MAX_LISTED_MEMBERS = 256
     "--trace",
     "trace_file",
     type=click.Path(dir_okay=False, path_type=Path),
+    cls=Setting,
+    metavar="FILE",
     help="Write a timeline that Perfetto opens, in place of the tables.",
 )
 @click.option("--json", "in_json", is_flag=True, help="Print each rank's groups and collectives.")

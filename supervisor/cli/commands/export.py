@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import shutil
 import tempfile
@@ -44,7 +45,7 @@ def export(folder: Path) -> None:
       supervisor export /opt/ncclext
       /opt/ncclext/with-ncclext torchrun --nproc-per-node=8 train.py
     """
-    folder = folder.absolute()
+    folder = Path(os.path.expanduser(folder)).absolute()
     if ":" in str(folder):
         raise click.UsageError(f"cannot export to {folder}: PYTHONPATH cannot hold a colon. Give another folder.")
     try:

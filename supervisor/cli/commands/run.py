@@ -21,14 +21,14 @@ OUR_FLAGS = [
     our_flag(
         "max-backoff",
         "The longest pause between attempts that keep failing.  [default: 30s]",
-        type=Duration(allow_zero=True),
+        type=Duration(allow_zero=True, can_be_off=True),
         default=30,
     ),
     our_flag(
         "standby",
         "Keep a paused worker ready for each rank, while a restart is left and memory is ample. "
         "With gpu it also sets up CUDA and NCCL, which takes GPU memory.",
-        type=click.Choice(["auto", "gpu", "off"]),
+        type=values.Word("auto", "gpu", "off"),
         default="auto",
         show_default=True,
     ),
@@ -40,7 +40,7 @@ OUR_FLAGS = [
     params=[*OUR_FLAGS, *torchrun.FLAGS],
     context_settings={"allow_interspersed_args": False, "token_normalize_func": torchrun.spelling},
     epilog="Our flags are also read from NCCL_SUPERVISOR_<FLAG>, and torchrun's from PET_<FLAG>. "
-    "Durations are seconds, or 90s, 5m, 2h.",
+    "Durations are seconds, or 90s, 5min, 1h30m.",
 )
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)

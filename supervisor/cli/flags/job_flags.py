@@ -35,7 +35,11 @@ FLAGS = [
     ),
     our_flag("hang-timeout", "How long an idle rank may keep others waiting.  [default: 60s]", type=Duration()),
     our_flag("busy-timeout", "The same for a working rank.  [default: just under the group's]", type=Duration()),
-    our_flag("stall-timeout", "How long all ranks may be idle while none waits.  [default: off]", type=Duration()),
+    our_flag(
+        "stall-timeout",
+        "How long all ranks may be idle while none waits.  [default: off]",
+        type=Duration(can_be_off=True),
+    ),
     our_flag(
         "node-timeout",
         "How long a lost node may keep others waiting.  [default: 30s]",

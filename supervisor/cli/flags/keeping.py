@@ -58,9 +58,9 @@ def settings(
 
     folder = peers = None
     if flags["keep_dir"] is not None:
-        if not (given := flags["keep_dir"].strip()) or "://" in given:
+        if not (given := flags["keep_dir"]) or "://" in given:
             raise click.UsageError(f"--keep-dir={given}: give a folder's path. A bucket must be mounted as one.")
-        folder = Folder(Path(os.path.abspath(os.path.expanduser(given))), owner)
+        folder = Folder(Path(os.path.abspath(given)), owner)
     elif flags["keep_every"] is not None:
         raise click.UsageError("--keep-every says how often --keep-dir is written, so give that too.")
     if supervisor and endpoint:

@@ -44,8 +44,8 @@ class Monitoring:
     @classmethod
     def checked(cls, flags: Mapping[str, Any]) -> Monitoring:
         """`flags` also has those of trust.TOKEN_FILE and trust.SERVER_FLAGS."""
-        webhook = _webhook(flags["webhook"]) if flags["webhook"] else None
-        if not flags["http"]:
+        webhook = _webhook(flags["webhook"]) if flags["webhook"] and not values.is_off(flags["webhook"]) else None
+        if not flags["http"] or values.is_off(flags["http"]):
             return cls(webhook=webhook)
         return cls(_address(flags["http"]), trust.token(flags, create=True), _tls(flags), webhook)
 
@@ -96,8 +96,8 @@ def _tls(flags: Mapping[str, Any]) -> ssl.SSLContext | None:
 def _webhook(url: str) -> str:
     from nccl_supervisor.supervisor.view.webhook.poster import is_valid_url
 
-    if not is_valid_url(url.strip()):
+    if not is_valid_url(url):
         raise click.UsageError(
             "--webhook or NCCL_SUPERVISOR_WEBHOOK: give an http:// or https:// URL, in ASCII and without spaces."
         )
-    return url.strip()
+    return url

@@ -113,7 +113,7 @@ def _plan_several_nodes(flags: Mapping[str, Any], meeting: Meeting) -> None:
 def _read_timeouts(text: str, meeting: Meeting) -> None:
     unused = []
     for pair in filter(None, map(str.strip, text.split(","))):
-        key, _, value = (part.strip() for part in pair.partition("="))
+        key, _, value = (part.strip() for part in pair.lower().partition("="))
         if key not in _TIMEOUTS:
             unused.append(key)
         elif (seconds := values.seconds(value)) is None:

@@ -27,7 +27,7 @@ def _flag(name: str, text: str, *, short: str | None = None, **settings: Any) ->
     variable = f"PET_{name.upper().replace('-', '_')}"
     settings.setdefault("envvar", variable)
     settings.setdefault("show_default", bool(settings.get("default")))
-    return click.Option([*filter(None, [short]), f"--{name}"], help=text, **settings)
+    return values.Setting([*filter(None, [short]), f"--{name}"], help=text, **settings)
 
 
 def _no_completion(_context: click.Context, _flag: click.Parameter, shell: str | None) -> None:
@@ -40,7 +40,7 @@ FLAGS = [
     _flag("nproc-per-node", "Workers on this node: a number, gpu, cpu or auto.", default="1", metavar="N"),
     _flag("max-restarts", "How often the job may be restarted.", type=values.Count(0, 10**9), default=0, metavar="N"),
     _flag("standalone", "Use a free port and a new run id, whatever the rendezvous flags say.", is_flag=True),
-    _flag("rdzv-backend", "static or c10d.", default="static", metavar="NAME"),
+    _flag("rdzv-backend", "static or c10d.", type=str.lower, default="static", metavar="NAME"),
     _flag("rdzv-endpoint", "Where the nodes meet.", default="", metavar="HOST:PORT"),
     _flag("rdzv-id", "The run id, and the job's name unless --job gives one.", default="none", metavar="ID"),
     _flag("node-rank", "This node's number.  [default: 0 with the static backend]", type=int, metavar="N"),
@@ -82,7 +82,7 @@ FLAGS = [
         type=values.Duration(allow_zero=True),
         envvar=["PET_EXIT_BARRIER_TIMEOUT", "TORCH_ELASTIC_EXIT_BARRIER_TIMEOUT"],
     ),
-    _flag("start-method", "No effect.", type=click.Choice(["spawn", "fork", "forkserver"]), metavar="NAME"),
+    _flag("start-method", "No effect.", type=values.Word("spawn", "fork", "forkserver"), metavar="NAME"),
     _flag("event-log-handler", "No effect.", metavar="NAME"),
     _flag("logs-specs", "No effect.", envvar=None, metavar="NAME"),
     _flag("numa-binding", "No effect.", envvar=None, metavar="MODE"),
@@ -137,7 +137,7 @@ def launch(
         run_id=(meeting.keeps_run_id and flags["rdzv_id"]) or str(uuid.uuid4()),
         role=flags["role"],
         virtual_local_rank=flags["virtual_local_rank"],
-        signals_to_handle=flags["signals_to_handle"],
+        signals_to_handle=",".join(each.name for each in values.signals(flags["signals_to_handle"])),
         store_host=meeting.store_host,
         store_port=meeting.store_port,
         store_is_public=meeting.store_is_public,
@@ -161,7 +161,7 @@ def launch(
 
 
 def _workers(text: str) -> int:
-    workers = count_workers(text) if text.isidentifier() else int(text) if text.strip().isdecimal() else 0
+    workers = count_workers(text.lower()) if text.isidentifier() else int(text) if text.strip().isdecimal() else 0
     if not 1 <= workers <= MAX_WORKERS:
         raise click.UsageError(f"--nproc-per-node={text}: give a number from 1 to {MAX_WORKERS}, or gpu, cpu or auto.")
     return workers

@@ -34,18 +34,16 @@ SERVER_FLAGS = [
 
 def token(flags: Mapping[str, Any], *, create: bool) -> str:
     if flags["token_file"]:
-        source, text = flags["token_file"], _read("--token-file", flags["token_file"])
+        source, text = f"{flags['token_file']} (--token-file)", _read("--token-file", flags["token_file"])
     elif os.environ.get(TOKEN_VARIABLE):
         source, text = TOKEN_VARIABLE, os.fsencode(os.environ[TOKEN_VARIABLE])
     else:
-        source = (
-            Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "nccl-supervisor" / "token"
-        )
-        if not os.path.exists(source):
+        path = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "nccl-supervisor" / "token"
+        if not os.path.exists(path):
             if not create:
                 return ""
-            _create(source)
-        text = _read("--token-file", source)
+            _create(path)
+        source, text = str(path), _read("--token-file", path)
     # An editor on Windows may have added a byte order mark, and any editor a newline.
     found = text.decode("utf-8-sig", errors="replace").strip()
     if not _TOKEN.fullmatch(found):
