@@ -12,8 +12,12 @@ pytest.register_assert_rewrite("support")
 from support.network import Network, is_possible  # noqa: E402
 from support.sandbox import Sandbox  # noqa: E402
 
-# A shell starts background jobs with SIGINT ignored, and our children would inherit that.
+# A shell starts background jobs with SIGINT and SIGQUIT ignored, and nohup adds SIGHUP. Our children would inherit
+# that, but they do not inherit a handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+for number in (signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @functools.cache
