@@ -82,7 +82,9 @@ class Service(SupervisorServicer):
             return
         given = next((value for key, value in context.invocation_metadata() if key == "authorization"), "")
         if self._credential is None or not hmac.compare_digest(given.encode(errors="replace"), self._credential):
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is wrong or missing")
+            has_token = bool(given.removeprefix("Bearer").strip())
+            why = "the token is wrong" if has_token else "no token was given"
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, why)
 
     async def _listen(self, messages: AsyncIterator[pb.AgentMessage], outbox: Outbox) -> _Refusal | None:
         """Returns why the stream was refused, or nothing if it simply ended."""

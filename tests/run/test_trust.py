@@ -52,6 +52,14 @@ def test_every_call_but_health_needs_the_token(sandbox):
     assert answer.status == health_pb2.HealthCheckResponse.SERVING
 
 
+def test_a_missing_token_is_told_from_a_wrong_one(sandbox):
+    daemon = sandbox.serve(env={"NCCL_SUPERVISOR_TOKEN": "secret"})
+
+    for token, words in (("", "no token was given"), ("wrong", "has another token")):
+        result = sandbox.command("status", f"--supervisor={daemon.address}", env={"NCCL_SUPERVISOR_TOKEN": token})
+        assert (result.returncode, words in result.stderr) == (2, True), result.stderr
+
+
 def test_the_token_is_private_and_appears_nowhere(sandbox):
     daemon = sandbox.serve()
     path = sandbox.folder / "config/nccl-supervisor/token"

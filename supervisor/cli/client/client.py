@@ -154,7 +154,7 @@ class Client:
 
     def _complain(self, endpoint: Endpoint, code: str, details: str, *, strict: bool) -> None:
         text = {
-            "UNAUTHENTICATED": f"the supervisor at {endpoint.target} has another token. {HOW_TO_SHARE_TOKEN}",
+            "UNAUTHENTICATED": f"{_token_trouble(endpoint)}. {HOW_TO_SHARE_TOKEN}",
             "FAILED_PRECONDITION": details,
             "NOT_FOUND": details,
             "INVALID_ARGUMENT": f"the supervisor at {endpoint.target} is of an earlier release, without that command",
@@ -163,3 +163,8 @@ class Client:
             raise click.UsageError(text) if code == "UNAUTHENTICATED" else click.ClickException(text)
         if endpoint in (source.endpoint for source in self._sources()):  # Otherwise its job has just ended.
             self.warn(text)
+
+
+def _token_trouble(endpoint: Endpoint) -> str:
+    where = f"the supervisor at {endpoint.target}"
+    return f"{where} has another token" if endpoint.token else f"no token was given, and {where} needs one"
