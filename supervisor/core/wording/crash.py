@@ -11,6 +11,7 @@ from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapsho
 from nccl_supervisor.supervisor.core.wording import phrases
 from nccl_supervisor.supervisor.core.wording.phrases import Description
 
+_MAX_MESSAGES = 3
 _CUDA_OOM_HINT = "CUDA ran out of memory. Lower the batch size, or shard or checkpoint more of the model."
 _HOST_OOM_HINT = "Give the job more memory, or use fewer DataLoader workers."
 _KILLED_HINT = "Something outside the job sent SIGKILL. We found no evidence that memory ran out."
@@ -19,9 +20,14 @@ _NATIVE_HINT = "Native code crashed. The line shown is the Python call that led 
 
 def crashed(reason: reasons.Crashed, ranks: Sequence[int], snapshot: Snapshot) -> Description:
     first, details = snapshot.ranks[reason.first], []
+    ranks, *others = _by_message(ranks, first, snapshot)
     if site := first.site:
         how = "raised it" if first.error else "died" if first.status <= 0 else "called exit"
         details.append(f"{ranks_text(ranks)} {how} at {site_text(site)}")
+    for side in others[:_MAX_MESSAGES]:
+        details.append(f"{ranks_text(side)} {_what_happened(snapshot.ranks[side[0]], side)} (at the same line)")
+    if rest := [rank for side in others[_MAX_MESSAGES:] for rank in side]:
+        details.append(f"{ranks_text(rest)} raised the same type there too, with other words")
     if not first.error and (last := first.last_collective):
         details.append(f"its last collective was {collective_text(last)}")
     if reason.victims:
@@ -33,6 +39,15 @@ def crashed(reason: reasons.Crashed, ranks: Sequence[int], snapshot: Snapshot) -
 
 def unexplained() -> Description:
     return Description("a rank has failed, and the evidence does not say why")
+
+
+def _by_message(ranks: Sequence[int], first: RankView, snapshot: Snapshot) -> list[list[int]]:
+    """The ranks with each message, beginning with that of the first to fail."""
+    sides: dict[str, list[int]] = {first.error.message if first.error else "": []}
+    for rank in ranks:
+        error = snapshot.ranks[rank].error
+        sides.setdefault(error.message if error else "", []).append(rank)
+    return list(sides.values())
 
 
 def _what_happened(view: RankView, ranks: Sequence[int]) -> str:
