@@ -24,6 +24,7 @@ CASES = [
     ("--report=missing/report.json script.py", "cannot write the report missing/report.json: No such file"),
     ("--report=/proc/report.json script.py", "cannot write the report"),
     ("--report=/dev/null script.py", "not a regular file"),
+    ("--report script.py script.py", "script.py: that file holds something other than a report"),
     ("--log-dir=script.py script.py", "cannot write logs in script.py: it is a file"),
     ("--log-dir=/proc/logs script.py", "Give --log-dir a writable folder"),
     ("--nproc-per-node=0 script.py", "give a number from 1 to 256"),
@@ -69,6 +70,20 @@ def test_a_bad_variable_is_named(sandbox):
     result = sandbox.command("run", sandbox.script(""), env={"PET_MAX_RESTARTS": "lots"})
 
     assert_refused(result, "PET_MAX_RESTARTS")
+
+
+def test_a_report_replaces_only_a_report(sandbox):
+    path = sandbox.script("", "out.json")
+    for name in ("first", "second"):
+        sandbox.run(f"--job={name}", "--report=out.json", "--no-python", "true")
+        assert f'"job": "{name}"' in path.read_text()
+
+    job = sandbox.start("--report=out.json", "--no-python", "sh", "-c", "until [ -e go ]; do sleep 0.05; done")
+    job.wait_for(lambda: '"state": "running"' in path.read_text(), "the report")
+    path.write_text('{"loss": 0.1}')
+    sandbox.script("", "go")
+    assert job.finish().stderr.count("holds something other than a report") == 1
+    assert path.read_text() == '{"loss": 0.1}'
 
 
 def test_a_port_in_use(sandbox):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +13,9 @@ import click
 from nccl_supervisor.proto.transport import new_id
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.supervisor.cli.client.as_json import as_json, dumps
+
+_REPORT_OR_NOTHING = re.compile(rb'\s*(\{\s*"version":\s*\d+,\s*"job":\s*"|(\{\s*\}\s*)?\Z)')
+_HEAD_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -26,24 +30,31 @@ class ReportFile:
     def checked(cls, name: str) -> ReportFile:
         report = cls(Path(os.path.realpath(name)))
         try:
-            if report.path.exists() and not report.path.is_file():
-                raise OSError(0, "it is not a regular file")
+            report._check_replaceable()
             report._draft.touch()
             report._draft.unlink()
         except OSError as error:
-            cure = "Give --report a file in a folder that exists and can be written."
+            cure = "Give --report a new file in a folder that exists and can be written."
             raise click.UsageError(f"cannot write the report {name}: {error.strerror}. {cure}") from None
         return report
 
     def write(self, report: Report) -> None:
         """A reader sees the old report or the new one, never a part."""
         try:
+            self._check_replaceable()  # The script may have written a file of that name since.
             self._draft.write_text(dumps(as_json(report)) + "\n")
             self._draft.replace(self.path)
         except OSError as error:
             with contextlib.suppress(OSError):
                 self._draft.unlink()
             raise OSError(f"cannot write the report {self.path}: {error.strerror}") from None
+
+    def _check_replaceable(self) -> None:
+        if self.path.exists() and not self.path.is_file():
+            raise OSError(0, "it is not a regular file")
+        with contextlib.suppress(FileNotFoundError), self.path.open("rb") as file:
+            if not _REPORT_OR_NOTHING.match(file.read(_HEAD_BYTES)):
+                raise OSError(0, "that file holds something other than a report")
 
     @property
     def _draft(self) -> Path:
