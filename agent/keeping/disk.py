@@ -7,11 +7,12 @@ import functools
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 
-from nccl_supervisor.agent.keeping import background, folder
-from nccl_supervisor.agent.keeping.background import AbandonedError, Progress, in_thread
+from nccl_supervisor.agent.keeping import folder
 from nccl_supervisor.agent.keeping.files import Extent
 from nccl_supervisor.agent.keeping.folder import Folder, FolderError
 from nccl_supervisor.agent.keeping.memory import KeptMemory, part_of
+from nccl_supervisor.agent.system import background
+from nccl_supervisor.agent.system.background import AbandonedError, Progress, in_thread
 from nccl_supervisor.ncclext.shared.keep_dir import StepFolder
 from nccl_supervisor.ncclext.shared.keep_messages import Part
 from nccl_supervisor.proto.text import seconds_text

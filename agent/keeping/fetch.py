@@ -9,11 +9,11 @@ import contextlib
 import functools
 from collections.abc import Callable
 
-from nccl_supervisor.agent.keeping import background
-from nccl_supervisor.agent.keeping.background import Progress
 from nccl_supervisor.agent.keeping.files import Extent
 from nccl_supervisor.agent.keeping.memory import KeptMemory, NoRoomError, in_a_row, sealed_of
 from nccl_supervisor.agent.keeping.peers import PeerClient
+from nccl_supervisor.agent.system import background
+from nccl_supervisor.agent.system.background import Progress
 from nccl_supervisor.ncclext.shared import memory as machine
 from nccl_supervisor.proto.text import size_text
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, KeepOrder, Peer

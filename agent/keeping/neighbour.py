@@ -8,10 +8,10 @@ import functools
 import math
 from collections.abc import Callable
 
-from nccl_supervisor.agent.keeping import background
 from nccl_supervisor.agent.keeping.files import Extent
 from nccl_supervisor.agent.keeping.peers import PeerClient
 from nccl_supervisor.agent.runtime.clock import Clock
+from nccl_supervisor.agent.system import background
 from nccl_supervisor.proto.text import plain, size_text
 from nccl_supervisor.proto.transport import MAX_PRIVATE_BYTES
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, Peer

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from nccl_supervisor.agent.core import events
-from nccl_supervisor.agent.keeping import background
 from nccl_supervisor.agent.keeping.disk import Disk
 from nccl_supervisor.agent.keeping.fetch import FetchError, fetch
 from nccl_supervisor.agent.keeping.folder import Folder
@@ -18,6 +17,7 @@ from nccl_supervisor.agent.keeping.memory import KeptMemory, NoRoomError
 from nccl_supervisor.agent.keeping.neighbour import Neighbour
 from nccl_supervisor.agent.keeping.peers import PeerClient, PeerServer, PeerSettings
 from nccl_supervisor.agent.runtime.clock import Clock
+from nccl_supervisor.agent.system import background
 from nccl_supervisor.proto.text import plain, seconds_text, size_text
 from nccl_supervisor.proto.timeouts import REMIND_EVERY_S
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskOrder

@@ -20,9 +20,10 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
-from nccl_supervisor.agent.keeping.background import Progress
 from nccl_supervisor.agent.keeping.files import PIECE_BYTES, Extent
 from nccl_supervisor.agent.keeping.memory import KeptMemory
+from nccl_supervisor.agent.system import listening
+from nccl_supervisor.agent.system.background import Progress
 from nccl_supervisor.proto.timeouts import PEER_CONNECT_S, PEER_SILENT_S
 from nccl_supervisor.proto.transport import MAX_PRIVATE_BYTES
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, Peer, PeerRequest
@@ -63,7 +64,7 @@ class PeerServer:
             from nccl_supervisor.agent.keeping import certificate  # Its library is large.
 
             self._tls, self.address.certificate = certificate.make(me.agent)
-        self._listener = _listen(self.address.host, is_public=settings.is_public)
+        self._listener = listening.on_free_port(self.address.host, is_public=settings.is_public)
         self.address.port = self._listener.getsockname()[1]
         self._vacancies = threading.Semaphore(_MAX_CONNECTIONS)
 
@@ -151,13 +152,6 @@ class PeerClient:
 
     def _ask(self, request: PeerRequest) -> None:
         self._socket.sendall(_SIZE.pack(request.ByteSize()) + request.SerializeToString())
-
-
-def _listen(host: str, *, is_public: bool) -> socket.socket:
-    if is_public:  # On every interface, like the store: peers may resolve our name to another address than we do.
-        both = socket.has_dualstack_ipv6()
-        return socket.create_server(("", 0), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both)
-    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 def _prepare(connected: socket.socket, timeout_s: float) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from nccl_supervisor.agent.launched.launch import Launch
 from nccl_supervisor.agent.probes import infiniband
+from nccl_supervisor.agent.system import listening
 from nccl_supervisor.agent.workers.process import ProcessTree
 from nccl_supervisor.ncclext.shared import memfd, settings
 from nccl_supervisor.proto import timeouts
@@ -131,7 +132,7 @@ class _Helper:
             self._socket, theirs = map(files.enter_context, socket.socketpair())
             self._socket.setblocking(False)
             self._output = files.enter_context(open(memfd.create(), "rb")).fileno()
-            with theirs, _listen(self.store_host, public=launch.store_is_public) as listener:
+            with theirs, listening.on_free_port(self.store_host, is_public=launch.store_is_public) as listener:
                 self.store_port, fd = listener.getsockname()[1], listener.fileno()
                 command = [sys.executable, str(_HELPER), "nccl" if nccl else "gloo", str(self.ranks), str(fd)]
                 streams = {"stdin": theirs.fileno(), "stdout": self._output, "stderr": self._output}
@@ -158,10 +159,3 @@ class _Helper:
         lines = os.pread(self._output, _LAST_OUTPUT_BYTES, start).decode(errors="replace").splitlines()
         status = self.tree.status or 0
         return lines[-1] if lines and status > 0 else exit_text(status)
-
-
-def _listen(host: str, *, public: bool) -> socket.socket:
-    """Where an attempt's store would, but on a free port."""
-    if public and socket.has_dualstack_ipv6():
-        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True)
-    return socket.create_server(("" if public else host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nccl_supervisor.agent.launched.launch import Launch, LaunchError
+from nccl_supervisor.agent.system import listening
 from nccl_supervisor.agent.workers.process import ProcessTree
 from nccl_supervisor.ncclext.shared import memfd
 from nccl_supervisor.proto.v1.supervisor_pb2 import Address
@@ -57,10 +58,7 @@ class StoreHost:
     def _listen(self) -> socket.socket:
         if not self._launch.store_is_public:
             return _listen(self._host, self._launch.store_port)
-        # On every interface, as under torchrun: peers may resolve our name to another address than we do.
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        return socket.create_server(("", 0), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+        return listening.on_free_port(self._host, is_public=True, backlog=_BACKLOG)
 
 
 class _Helper:

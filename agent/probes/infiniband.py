@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from nccl_supervisor.agent.system import background
 from nccl_supervisor.proto.timeouts import INFINIBAND_READ_S
 from nccl_supervisor.proto.v1.pair_check_pb2 import InfinibandPort
 
@@ -48,11 +47,8 @@ _ERROR_COUNTERS = {
 async def read_ports(folder: Path, earlier: Sequence[InfinibandPort] = ()) -> list[InfinibandPort]:
     """With each counter's rise since `earlier`. Empty if the adapters do not answer in time."""
     # Each read is a command to the adapter's firmware. One that hangs must hold up neither the agent nor its exit.
-    reading: concurrent.futures.Future[list[InfinibandPort]] = concurrent.futures.Future()
-    reading.set_running_or_notify_cancel()
-    threading.Thread(target=lambda: reading.set_result(_ports(folder, earlier)), daemon=True).start()
     with contextlib.suppress(asyncio.TimeoutError):
-        return await asyncio.wait_for(asyncio.wrap_future(reading), INFINIBAND_READ_S)
+        return await asyncio.wait_for(background.in_thread(lambda: _ports(folder, earlier)), INFINIBAND_READ_S)
     return []
 
 

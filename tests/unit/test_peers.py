@@ -7,10 +7,10 @@ import os
 import pytest
 
 from nccl_supervisor.agent.keeping import certificate
-from nccl_supervisor.agent.keeping.background import Progress
 from nccl_supervisor.agent.keeping.files import PIECE_BYTES, Extent
 from nccl_supervisor.agent.keeping.memory import KeptMemory
 from nccl_supervisor.agent.keeping.peers import PeerClient, PeerServer, PeerSettings
+from nccl_supervisor.agent.system.background import Progress
 from nccl_supervisor.proto.transport import MAX_PRIVATE_BYTES
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, Part, Peer, Snapshot
 

@@ -1,4 +1,7 @@
-"""Runs copies off the event loop. Each gets a thread of its own, since a disk that hangs would use up a pool."""
+"""Runs work that may block for ever off the event loop.
+
+Each piece gets a thread of its own. A disk or a driver that hangs would use up a pool, and hold up our exit.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ def start(work: Callable[[], _T]) -> concurrent.futures.Future[_T]:
             except Exception as error:
                 future.set_exception(error)
 
-    threading.Thread(target=run, name="keeping", daemon=True).start()
+    threading.Thread(target=run, name="background", daemon=True).start()
     return future
 
 

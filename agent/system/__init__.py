@@ -1,0 +1,1 @@
+"""What several parts of the agent need from the operating system."""
