@@ -255,7 +255,7 @@ def test_shards_are_written_before_a_job_grows_by_a_node_that_the_check_has_clea
     with_kept_shards(job, "ab")
     with_links(job, c=job["a"].pair_answer).run(
         10, until=lambda: job.incidents[1:] and job.incidents[1].pair_check.took_s
-    )
+    ).run(1)
     assert (job.job.attempt, job.report.state) == (1, Report.STOPPING)  # These nodes never answer a write.
     assert "every pair passed" in job.incidents[1].details[-1]
 

@@ -34,7 +34,8 @@ class KeepOrders:
         self._told: set[str] = set()
 
     def wake_at(self, watch: Watch) -> float:
-        return self._next_review_at if watch.observed.keeping_changed else math.inf
+        has_last = self._life.keeping is not None and self._life.keeping.has_last  # A stop may be waiting for it.
+        return self._next_review_at if watch.observed.keeping_changed or has_last else math.inf
 
     def step(self, watch: Watch, now: float) -> None:
         life, ranks = self._life, watch.observed

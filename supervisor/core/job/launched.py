@@ -10,7 +10,6 @@ from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.core.diagnosis.reasons import NodeLeft
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
-from nccl_supervisor.supervisor.core.events import RefusedError
 from nccl_supervisor.supervisor.core.job import phases, plans
 from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
 from nccl_supervisor.supervisor.core.job.leavers import Leavers, can_stay_on
@@ -43,7 +42,7 @@ class LaunchedPolicy(Policy):
             life.change_plan(plans.failure(Report.TOO_FEW_NODES, endings.too_few_nodes(quorum.count, life.spec)))
         if plans.is_ending(life.state.plan):
             life.end_job(now)
-        elif life.state.phase == phases.BACKOFF or self._is_held_up_by_pair_check(now):
+        elif life.state.phase == phases.BACKOFF or self._pair_checker.holds_up_start(now):
             return
         elif quorum.is_reached(now, first=life.attempt is None):
             self._start(now)
@@ -60,7 +59,19 @@ class LaunchedPolicy(Policy):
         return self._pair_checker.waiting_text or job_log.waiting_for_nodes(self._quorum.count, self._life.spec)
 
     def defers_to_launcher(self, watch: Watch, now: float) -> bool:
-        return self._stop_if_due(watch, now)
+        """A stop is no fault. The workers get the signal after one more snapshot, if that can outlive their nodes."""
+        life = self._life
+        if not (self._signal or life.state.stop_wanted):
+            return False
+        assert life.keeping is not None
+        can_outlive = self._keep_dir.is_in_use or self._leavers.staying >= life.spec.min_nodes
+        if can_outlive and watch.observed.is_steady and last_snapshot.is_awaited_before_stop(life.keeping, now):
+            return False
+        if life.state.stop_wanted:
+            life.stop_workers(plans.stop_by_operator(), signal.SIGTERM, now)
+        else:  # Whether the signal was meant for the whole job shows only when the workers have ended.
+            life.stop_workers(plans.stop_by_signal(self._signal, final=False), self._signal, now)
+        return True
 
     def act_on(self, verdict: Verdict, watch: Watch, now: float) -> None:
         self._life.act_on(verdict, now)
@@ -68,14 +79,14 @@ class LaunchedPolicy(Policy):
     def review_members(self, watch: Watch, now: float) -> None:
         life = self._life
         if self._signal or life.state.stop_wanted:
-            self._stop_if_due(watch, now)
             return
         assert life.keeping is not None
         newcomers = self._quorum.newcomers(now) if now >= life.held_until else 0
-        if not ((self._drained_members() or newcomers) and watch.observed.is_steady):
+        self._leavers.call_off_drains_without_spare()
+        if not ((self._leavers.has_drained_member or newcomers) and watch.observed.is_steady):
             life.keeping.want_last(None)
         elif not last_snapshot.is_awaited_before_move(life.keeping, now):
-            if not self._drained_members():
+            if not self._leavers.has_drained_member:
                 life.out.say(job_log.restart_for_nodes(newcomers))
             life.restart_without_fault(now)
 
@@ -84,7 +95,7 @@ class LaunchedPolicy(Policy):
 
     def close_attempt(self, now: float) -> None:
         life = self._life
-        self._drained_members()
+        self._leavers.call_off_drains_without_spare()
         members, leavers = life.roster.awaited, [node for node in life.roster.members if node.leaving]
         signalled = any(node.leaving and node.leaving.signal for node in leavers)
         if signalled and any(not node.leaving for node in members) and now < life.stopping_since + timeouts.TOGETHER_S:
@@ -147,75 +158,10 @@ class LaunchedPolicy(Policy):
             self._end(plans.stop_by_operator(), signal.SIGTERM, now)
 
     def drain(self, name: str, now: float) -> None:
-        life, node = self._life, self._node_named(name)
-        if node.leaving:
-            return
-        if self._leavers.staying - (node.lost_at is None) < life.spec.min_nodes:
-            raise RefusedError(job_log.no_node_to_spare(node.name, life.spec))
-        if node.start and self._leavers.staying <= len(life.roster.members) and (value := self._lost_by_resize()):
-            raise RefusedError(job_log.drain_would_lose(node.name, value))
-        node.leaving = pb.Leaving(drained=True)
-        life.roster.changes += 1
-        life.out.say(job_log.draining(node.name))
-        if node.start is None or life.state.phase in phases.BETWEEN_ATTEMPTS:
-            self._leavers.add(node, now)
+        self._leavers.drain(name, now)
 
     def let_leavers_go(self, now: float) -> None:
         self._leavers.let_go(now)
-
-    def _is_held_up_by_pair_check(self, now: float) -> bool:
-        if self._pair_checker.holds_up_start(now):
-            return True
-        # What it has found may change the next attempt's size, and shards must then go by way of the disk.
-        return self._keep_dir.holds_up(self.next_world_size, now)
-
-    def _lost_by_resize(self) -> str:
-        """The name of a kept value that another number of ranks could not restore."""
-        life = self._life
-        kept = life.keeping.whole_job(life.sources().agents) if life.keeping else None
-        return kept.unshared_value if kept and (self._keep_dir.trouble or not self._keep_dir.is_in_use) else ""
-
-    def _node_named(self, name: str) -> Node:
-        """Several agents on one machine are told apart by their ids."""
-        nodes, spec = self._life.roster.nodes.values(), self._life.spec
-        found = [node for node in nodes if name in (node.name, f"{node.name}/{node.agent}")]
-        found = found or [
-            node for node in nodes if name.partition(".")[0].lower() == node.name.partition(".")[0].lower()
-        ]
-        if not found:
-            raise RefusedError(job_log.unknown_node(name, spec, sorted({node.name for node in nodes})))
-        if len(found) > 1:
-            raise RefusedError(
-                job_log.ambiguous_node(name, spec, [job_log.node_choice(n.name, n.agent, n.last_place) for n in found])
-            )
-        return found[0]
-
-    def _drained_members(self) -> list[Node]:
-        """A drain is called off if the spare has gone meanwhile."""
-        life = self._life
-        drained = [node for node in life.roster.members if node.leaving and node.leaving.drained]
-        if drained and self._leavers.staying < life.spec.min_nodes and not life.state.plan.final:
-            for node in drained:
-                node.leaving = None
-                life.out.say(job_log.drain_called_off(node.name))
-            life.roster.changes += 1
-            return []
-        return drained
-
-    def _stop_if_due(self, watch: Watch, now: float) -> bool:
-        """The workers get the signal after one more snapshot, if that can outlive their nodes."""
-        life = self._life
-        if not (self._signal or life.state.stop_wanted):
-            return False
-        assert life.keeping is not None
-        can_outlive = self._keep_dir.is_in_use or self._leavers.staying >= life.spec.min_nodes
-        if can_outlive and watch.observed.is_steady and last_snapshot.is_awaited_before_stop(life.keeping, now):
-            return False
-        if life.state.stop_wanted:
-            life.stop_workers(plans.stop_by_operator(), signal.SIGTERM, now)
-        else:  # Whether the signal was meant for the whole job shows only when the workers have ended.
-            life.stop_workers(plans.stop_by_signal(self._signal, final=False), self._signal, now)
-        return True
 
     def _end(self, plan: pb.Plan, signal_number: int, now: float) -> None:
         if self._life.live_watch:

@@ -1,10 +1,11 @@
-"""The nodes that are on their way out of a job. Each stays while its kept state or its supervisor is needed."""
+"""The nodes that leave a job, or are drained from it. Each stays while its kept state or its supervisor is needed."""
 
 from __future__ import annotations
 
 import math
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.supervisor.core.events import RefusedError
 from nccl_supervisor.supervisor.core.job import phases, plans
 from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
@@ -34,6 +35,10 @@ class Leavers:
         return sum(node.leaving is None for node in self._life.roster.connected)
 
     @property
+    def has_drained_member(self) -> bool:
+        return any(map(_is_drained, self._life.roster.members))
+
+    @property
     def in_a_hurry(self) -> list[Node]:
         """Those that hold state for the next attempt, and cannot stay for as long as that takes."""
         return [node for node, deadline in self._deadlines.items() if deadline < math.inf and self._is_needed(node)]
@@ -47,6 +52,29 @@ class Leavers:
         if hosts:
             return has_enough and can_stay_on(hosts[0])
         return has_enough or (self.staying > 0 and all(node.leaving and node.leaving.unfit for node in leavers))
+
+    def drain(self, name: str, now: float) -> None:
+        life, node = self._life, self._node_named(name)
+        if node.leaving:
+            return
+        if self.staying - (node.lost_at is None) < life.spec.min_nodes:
+            raise RefusedError(job_log.no_node_to_spare(node.name, life.spec))
+        if node.start and self.staying <= len(life.roster.members) and (value := self._lost_by_resize()):
+            raise RefusedError(job_log.drain_would_lose(node.name, value))
+        node.leaving = pb.Leaving(drained=True)
+        life.roster.changes += 1
+        life.out.say(job_log.draining(node.name))
+        if node.start is None or life.state.phase in phases.BETWEEN_ATTEMPTS:
+            self.add(node, now)
+
+    def call_off_drains_without_spare(self) -> None:
+        """The spare may have gone since the drain was ordered."""
+        life = self._life
+        if self.has_drained_member and self.staying < life.spec.min_nodes and not life.state.plan.final:
+            for node in filter(_is_drained, life.roster.members):
+                node.leaving = None
+                life.out.say(job_log.drain_called_off(node.name))
+            life.roster.changes += 1
 
     def add(self, node: Node, now: float) -> None:
         life, leaving = self._life, node.leaving or pb.Leaving()
@@ -74,7 +102,7 @@ class Leavers:
             elif not node.hosts_supervisor and (not (is_needed := self._is_needed(node)) or now >= deadline):
                 if is_needed:
                     life.out.say(job_log.hand_over_cut_short(node.name, life.spec))
-                life.out.dismiss(node, 0 if node.leaving and node.leaving.drained else 1)
+                life.out.dismiss(node, 0 if _is_drained(node) else 1)
 
     def _is_needed(self, node: Node) -> bool:
         life, phase = self._life, self._life.state.phase
@@ -87,3 +115,28 @@ class Leavers:
         if can_stay_on(node):  # A bad spare often shows itself only when its workers start.
             return life.keeping.agreement.decision is None
         return life.keeping.agreement.may_need_other_nodes(life.sources())
+
+    def _lost_by_resize(self) -> str:
+        """The name of a kept value that another number of ranks could not restore."""
+        life = self._life
+        kept = life.keeping.whole_job(life.sources().agents) if life.keeping else None
+        return kept.unshared_value if kept and (self._keep_dir.trouble or not self._keep_dir.is_in_use) else ""
+
+    def _node_named(self, name: str) -> Node:
+        """Several agents on one machine are told apart by their ids."""
+        nodes, spec = self._life.roster.nodes.values(), self._life.spec
+        found = [node for node in nodes if name in (node.name, f"{node.name}/{node.agent}")]
+        found = found or [
+            node for node in nodes if name.partition(".")[0].lower() == node.name.partition(".")[0].lower()
+        ]
+        if not found:
+            raise RefusedError(job_log.unknown_node(name, spec, sorted({node.name for node in nodes})))
+        if len(found) > 1:
+            raise RefusedError(
+                job_log.ambiguous_node(name, spec, [job_log.node_choice(n.name, n.agent, n.last_place) for n in found])
+            )
+        return found[0]
+
+
+def _is_drained(node: Node) -> bool:
+    return node.leaving is not None and node.leaving.drained

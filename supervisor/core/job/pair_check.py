@@ -38,7 +38,11 @@ class PairChecker:
         return words.under_way(self._rounds.round) if self._rounds else ""
 
     def holds_up_start(self, now: float) -> bool:
-        """Called at each event between attempts."""
+        """Called at each event between attempts, unless --keep-dir holds the job up.
+
+        The event that ends a check starts nothing. What the check has found may change the next attempt's size, and
+        shards must then first go to --keep-dir.
+        """
         life = self._life
         incident = life.journal.timeline.incident
         if not incident or incident.attempt != life.attempt or incident.kind != Incident.NETWORK or incident.ranks:
@@ -46,13 +50,14 @@ class PairChecker:
             return False
         if not incident.HasField("pair_check") and life.state.start.nodes > 1:
             self._rounds = self._begin(incident, now)
+        is_checking = self._rounds is not None
         if self._rounds and self._rounds.advance(now):
             self._conclude(incident, self._rounds, now)
             self._rounds = None
         elif self._rounds and (leavers := self._leavers.in_a_hurry):
             self._call_off(incident, self._rounds, leavers[0], now)
             self._rounds = None
-        return self._rounds is not None
+        return is_checking
 
     def _begin(self, incident: Incident, now: float) -> PairRounds | None:
         life = self._life
