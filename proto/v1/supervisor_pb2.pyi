@@ -103,6 +103,7 @@ class Hello(google.protobuf.message.Message):
     KEEPS_STATE_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     CHECKS_PAIRS_FIELD_NUMBER: builtins.int
+    COMMAND_DIGEST_FIELD_NUMBER: builtins.int
     agent_id: builtins.str
     """Made up at launch. It tells two agents on one machine apart, and a reconnection from a new node."""
     node: builtins.str
@@ -122,6 +123,8 @@ class Hello(google.protobuf.message.Message):
     """Send this agent the job's state at each change. Agents of earlier releases do not ask for it."""
     checks_pairs: builtins.bool
     """It obeys a PairOrder. Agents of earlier releases do not."""
+    command_digest: builtins.str
+    """Of the script and its arguments, under `supervisor run`. It tells a spare from a second job of the same name."""
     @property
     def job(self) -> global___JobSpec: ...
     @property
@@ -156,9 +159,10 @@ class Hello(google.protobuf.message.Message):
         keeps_state: builtins.bool = ...,
         state: global___StateCopy | None = ...,
         checks_pairs: builtins.bool = ...,
+        command_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "job", b"job", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "start", b"start", "state", b"state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "agent_id", b"agent_id", "checks_pairs", b"checks_pairs", "hosts_supervisor", b"hosts_supervisor", "job", b"job", "joined", b"joined", "keeps_state", b"keeps_state", "node", b"node", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "sidecar", b"sidecar", "start", b"start", "state", b"state", "wants_report", b"wants_report", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_node_rank", b"_node_rank", "agent_id", b"agent_id", "checks_pairs", b"checks_pairs", "command_digest", b"command_digest", "hosts_supervisor", b"hosts_supervisor", "job", b"job", "joined", b"joined", "keeps_state", b"keeps_state", "node", b"node", "node_rank", b"node_rank", "plan", b"plan", "report", b"report", "sidecar", b"sidecar", "start", b"start", "state", b"state", "wants_report", b"wants_report", "workers", b"workers"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_node_rank", b"_node_rank"]) -> typing.Literal["node_rank"] | None: ...
 
 global___Hello = Hello

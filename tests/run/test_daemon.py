@@ -172,3 +172,13 @@ def test_at_debug_level_the_log_shows_each_event_and_action_of_both_cores(sandbo
     for line in ("job llama (WAITING -> STARTING): event Heard(", "node:   action StartWorkers(0, ", "action Exit(0)"):
         assert line in log, log
     assert "debug" not in quiet.stderr
+
+
+def test_a_second_script_does_not_pass_for_a_spare_of_the_first(sandbox):
+    flags = [f"--supervisor={sandbox.serve().address}", "--job=llama"]
+    first = sandbox.start(*flags, *SLEEPER)
+    first.wait_for_output("up")
+
+    second = sandbox.run(*flags, sandbox.script("print('second')"), status=2)
+    assert "job llama is already running, with another script or other arguments" in second.stderr
+    assert first.process.poll() is None

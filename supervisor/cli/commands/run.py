@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -59,7 +61,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     launch = torchrun.launch(flags, meeting, script, arguments, preload)
     owner = spec.name if flags["job"] or _run_id(flags) else keeping.name_of_command(script, arguments)
     setup = job_flags.setup(flags, spec, meeting.supervisor, owner)
-    setup.hello.workers = launch.workers
+    setup.hello.workers, setup.hello.command_digest = launch.workers, _digest(script, arguments)
     if meeting.node_rank is not None:
         setup.hello.node_rank = meeting.node_rank
     remarks = [*torchrun.remarks(flags), *meeting.remarks]
@@ -77,6 +79,12 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
         agent = LaunchedAgent(launch, logs, setup.hello, launcher.surroundings)
         status = launcher.run(agent, stop_signals, [*remarks, "; ".join(opening)])
     launcher.exit(status, logs)
+
+
+def _digest(script: str, arguments: tuple[str, ...]) -> str:
+    """Two experiments often differ only in their folder."""
+    words = [os.path.realpath(script) if os.path.exists(script) else script, *arguments]
+    return hashlib.sha256(b"\0".join(map(os.fsencode, words))).hexdigest()[:16]
 
 
 def _modules(text: str) -> tuple[str, ...]:

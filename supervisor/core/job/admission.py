@@ -39,10 +39,10 @@ def check_fit(hello: Hello, ours: JobSpec, roster: Roster) -> None:
     """What a node that is new to a job must have in common with the others."""
     theirs = hello.job
     if theirs.escorted != ours.escorted:
-        commands = ("`supervisor run`", "`supervisor agent`")
+        ways = ("`supervisor run`", "`supervisor agent`")
         raise RefusedError(
-            f"job {ours.name} runs under {commands[ours.escorted]}, and this node under "
-            f"{commands[theirs.escorted]}. Give one of them another --job."
+            f"job {ours.name} runs under {ways[ours.escorted]}, and this node under "
+            f"{ways[theirs.escorted]}. Give one of them another --job."
         )
     shapes = {
         "--nnodes": (_nodes_text(theirs), _nodes_text(ours)),
@@ -54,6 +54,11 @@ def check_fit(hello: Hello, ours: JobSpec, roster: Roster) -> None:
             raise RefusedError(
                 f"this node has {flag}={given}, but job {ours.name} has {flag}={known}. Give all the same."
             )
+    commands = {node.command for node in roster.connected if node.command and node.leaving is None}
+    if ours.max_nodes == 1 and not hello.joined and hello.command_digest and commands - {hello.command_digest}:
+        raise RefusedError(
+            f"job {ours.name} is already running, with another script or other arguments. Give this one another --job."
+        )
     if len(roster.nodes) >= MAX_NODES:
         raise RefusedError(f"job {ours.name} already has {MAX_NODES} nodes, which is the limit")
     if hello.HasField("node_rank") and not hello.joined:

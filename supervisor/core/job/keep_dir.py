@@ -50,6 +50,7 @@ class KeepDir:
         self._parent_id = 0  # Of the step in the folder from which training has gone on.
         self._last_write: tuple[int, Kept | None] = -1, None  # What the attempt of that number has left to write.
         self._hold_limit = math.inf, 0.0  # When it ends, and how long it is.
+        self._may_be_unused = True  # Until the script calls keep(), or the log has said that it does not.
 
     @property
     def is_in_use(self) -> bool:
@@ -73,6 +74,7 @@ class KeepDir:
         if not self.is_in_use or keeping is None:
             return
         self._check_task(now)
+        self._tell_if_unused(is_due=life.journal.timeline.attempt_age_s(now) >= life.spec.keep_every_s)
         if keeping.agreement.needs_listing and self.listing is None:
             if not self._is_doing("list"):
                 self._list(now)
@@ -88,6 +90,7 @@ class KeepDir:
         if not self.is_in_use or life.keeping is None:
             return False
         self._check_task(now)
+        self._tell_if_unused(is_due=life.state.plan.final)
         kept, must_retire = self._left_to_write(), life.state.kept_past.retired_up_to > self._retired_up_to
         if kept and (size := next_world_size()) and (size == kept.world_size or not kept.unshared_value):
             kept = None  # The next attempt can take it from memory.
@@ -128,6 +131,15 @@ class KeepDir:
             assert task.kept is not None
             ranks = [Snapshot(parts=task.kept.ranks[rank].parts) for rank in range(task.kept.world_size)]
             self._go_on(task, DiskOrder(commit=DiskOrder.Commit(ranks=ranks, parent_id=self._parent_id)), agent, name)
+
+    def _tell_if_unused(self, *, is_due: bool) -> None:
+        """At the time of the first write, or at the job's end. A script may load for long before it calls keep()."""
+        life = self._life
+        if (life.keeping and life.keeping.is_in_use) or life.state.kept_past.HasField("reached_step"):
+            self._may_be_unused = False
+        elif self._may_be_unused and is_due and life.watch and not life.watch.observed.lost_at:
+            self._may_be_unused = False
+            life.out.say(words.UNUSED)
 
     # Orders
 

@@ -120,7 +120,7 @@ class LaunchedPolicy(Policy):
         if self._leavers.take_back(node):
             return
         if life.state.phase not in phases.BETWEEN_ATTEMPTS and len(life.roster.members) == life.spec.max_nodes:
-            life.out.say(job_log.SPARE, [node])
+            self._tell_spares([node])
 
     def on_leaving(self, node: Node, now: float) -> None:
         life, leaving = self._life, node.leaving or pb.Leaving()
@@ -128,7 +128,7 @@ class LaunchedPolicy(Policy):
         if node.start is None or between_attempts:
             if between_attempts and life.state.plan.final:
                 return  # It waits only for its last step to be written.
-            if (node.hosts_supervisor and not can_stay_on(node)) or (between_attempts and not self._leavers.staying):
+            if self._ends_job_by_leaving(node):
                 self._end(plans.ending_without(node.name, leaving), leaving.signal or signal.SIGTERM, now)
                 return
             if leaving.reason and node not in self._leavers:
@@ -163,6 +163,15 @@ class LaunchedPolicy(Policy):
     def let_leavers_go(self, now: float) -> None:
         self._leavers.let_go(now)
 
+    def _ends_job_by_leaving(self, node: Node) -> bool:
+        """For a node without workers. A member's signal means the same between two attempts as during one."""
+        if node.hosts_supervisor and not can_stay_on(node):
+            return True
+        if self._life.state.phase not in phases.BETWEEN_ATTEMPTS:
+            return False
+        is_signalled_member = node.start and node.leaving and node.leaving.signal and node not in self._leavers
+        return not (self._leavers.job_holds_without([node]) if is_signalled_member else self._leavers.staying)
+
     def _end(self, plan: pb.Plan, signal_number: int, now: float) -> None:
         if self._life.live_watch:
             self._life.stop_workers(plan, signal_number, now)
@@ -188,7 +197,14 @@ class LaunchedPolicy(Policy):
             strikes = life.roster.strikes_against(went[0]) if for_strikes else 0
             names = [node.name for node in came], [node.name for node in went]
             life.out.say(job_log.new_members(life.state.attempt, len(chosen), *names, strikes))
-        life.out.say(job_log.SPARE, [node for node in life.roster.spares if not before or node.agent in old])
+        self._tell_spares([node for node in life.roster.spares if not before or node.agent in old])
+
+    def _tell_spares(self, spares: list[Node]) -> None:
+        """Nodes may differ in their arguments by right. But this may also be a second job with the first one's name."""
+        commands = {node.command for node in self._life.roster.members}
+        for node in spares:
+            differs = node.command and "" not in commands and node.command not in commands
+            self._life.out.say(job_log.SPARE_WITH_OTHER_COMMAND if differs else job_log.SPARE, [node])
 
     def _may_all_be_training(self) -> bool:
         """Nothing was wrong with the attempt, and no member has answered the order to end it."""

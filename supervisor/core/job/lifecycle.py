@@ -242,6 +242,8 @@ class Lifecycle:
     def end_job(self, now: float) -> None:
         self._move(Trigger.JOB_OVER, now)
         self.journal.note_end(self.state.plan, now)
+        if self.attempt is not None:
+            self.out.say(job_log.ended_for_spare(self.spec), [node for node in self.roster.spares if not node.last_run])
         self.out.say(job_log.job_ended(self.spec, self.state.plan))
         for node in self.roster.connected:
             self.out.dismiss(node, self.state.plan.exit_status)

@@ -25,6 +25,7 @@ class Node:
     checks_pairs: bool = False
     hosts_supervisor: bool = False
     sidecar: bool = False
+    command: str = ""  # A digest, if it has given one.
     wanted_place: int | None = None
     last_run: tuple[int, pb.Start] | None = None  # The attempt that it runs or last ran, as far as we know.
     start: pb.Start | None = None  # Set while it is a member that has not been written off.
@@ -80,6 +81,7 @@ class Roster:
                 wants_report=hello.wants_report,
                 hosts_supervisor=hello.hosts_supervisor,
                 sidecar=hello.sidecar,
+                command=hello.command_digest,
                 checks_pairs=hello.checks_pairs,
                 wanted_place=hello.node_rank if hello.HasField("node_rank") else None,
             )

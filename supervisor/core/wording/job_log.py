@@ -10,6 +10,9 @@ from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Plan
 
 SPARE = "the job has all its nodes, so this one waits as a spare"
+SPARE_WITH_OTHER_COMMAND = (
+    f"{SPARE}. Its command differs from the members': if it is meant as a job of its own, give it another --job."
+)
 STAYS_TO_SUPERVISE = "this node gets no more ranks, and stays on to supervise the job"
 NO_WORKERS_YET = "waiting for the launcher to start workers"
 RESTART_FOR_OPERATOR = "restarting, since an operator has asked for it. This uses none of --max-restarts."
@@ -39,6 +42,10 @@ def groups_left_open(ranks: Iterable[int]) -> str:
 
 def job_ended(spec: JobSpec, plan: Plan) -> str:
     return f"job {plain(spec.name)} {plan.text}"
+
+
+def ended_for_spare(spec: JobSpec) -> str:
+    return f"this node ran no rank of job {plain(spec.name)}: it has only waited as a spare"
 
 
 def hold(seconds: float) -> str:

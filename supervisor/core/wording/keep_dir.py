@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from nccl_supervisor.proto.text import plain, seconds_text, size_text
 
+UNUSED = "--keep-dir is unused: it holds the state that is given to nccl_supervisor.keep(), which no rank has called"
 EARLIER_RELEASE = "not writing to --keep-dir, since some worker or agent is of an earlier release"
 
 
