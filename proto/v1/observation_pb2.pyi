@@ -34,6 +34,39 @@ class Frame(google.protobuf.message.Message):
     LINE_FIELD_NUMBER: builtins.int
     FUNCTION_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    SCRIPT_FIELD_NUMBER: builtins.int
+    file: builtins.str
+    line: builtins.int
+    function: builtins.str
+    source: builtins.str
+    @property
+    def script(self) -> global___ScriptLine:
+        """Set if this line was picked from a stack and is an installed library's."""
+
+    def __init__(
+        self,
+        *,
+        file: builtins.str = ...,
+        line: builtins.int = ...,
+        function: builtins.str = ...,
+        source: builtins.str = ...,
+        script: global___ScriptLine | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["script", b"script"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "function", b"function", "line", b"line", "script", b"script", "source", b"source"]) -> None: ...
+
+global___Frame = Frame
+
+@typing.final
+class ScriptLine(google.protobuf.message.Message):
+    """The script's own line that led into a library. Its fields are those of a Frame."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     file: builtins.str
     line: builtins.int
     function: builtins.str
@@ -48,7 +81,7 @@ class Frame(google.protobuf.message.Message):
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["file", b"file", "function", b"function", "line", b"line", "source", b"source"]) -> None: ...
 
-global___Frame = Frame
+global___ScriptLine = ScriptLine
 
 @typing.final
 class Stack(google.protobuf.message.Message):
@@ -210,6 +243,9 @@ class Collective(google.protobuf.message.Message):
     ISSUED_AT_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int
     ISSUED_BY_FIELD_NUMBER: builtins.int
+    ROOT_FIELD_NUMBER: builtins.int
+    SENDS_FIELD_NUMBER: builtins.int
+    EXPECTS_FIELD_NUMBER: builtins.int
     backend: builtins.str
     group: builtins.str
     """The group's name."""
@@ -222,6 +258,8 @@ class Collective(google.protobuf.message.Message):
     """NCCL with timing only."""
     issued_at: builtins.float
     """Unix time."""
+    root: builtins.int
+    """The source of a broadcast or scatter, or the destination of a reduce or gather, if Python code issued it."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tensor]: ...
     @property
@@ -234,12 +272,20 @@ class Collective(google.protobuf.message.Message):
     def receives_from(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def site(self) -> global___Frame:
-        """The line that issued it. Only in evidence, for an NCCL collective that Python code issued."""
+        """The line that issued it. Only in evidence, for an NCCL collective that Python code issued, and for a collective
+        that a thread other than the main one waits for.
+        """
 
     @property
     def issued_by(self) -> global___Frame:
         """Likewise: the innermost frame of that stack, which shows the part of torch that issued it."""
 
+    @property
+    def sends(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Of all_to_all_single in a group of up to 128 ranks: the elements for and from each member, lowest rank first."""
+
+    @property
+    def expects(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -256,10 +302,16 @@ class Collective(google.protobuf.message.Message):
         issued_at: builtins.float = ...,
         site: global___Frame | None = ...,
         issued_by: global___Frame | None = ...,
+        root: builtins.int | None = ...,
+        sends: collections.abc.Iterable[builtins.int] | None = ...,
+        expects: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "duration_ms", b"duration_ms", "issued_by", b"issued_by", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "backend", b"backend", "duration_ms", b"duration_ms", "group", b"group", "inputs", b"inputs", "issued_at", b"issued_at", "issued_by", b"issued_by", "op", b"op", "outputs", b"outputs", "receives_from", b"receives_from", "sends_to", b"sends_to", "seq", b"seq", "site", b"site", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "_root", b"_root", "duration_ms", b"duration_ms", "issued_by", b"issued_by", "root", b"root", "site", b"site"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_duration_ms", b"_duration_ms", "_root", b"_root", "backend", b"backend", "duration_ms", b"duration_ms", "expects", b"expects", "group", b"group", "inputs", b"inputs", "issued_at", b"issued_at", "issued_by", b"issued_by", "op", b"op", "outputs", b"outputs", "receives_from", b"receives_from", "root", b"root", "sends", b"sends", "sends_to", b"sends_to", "seq", b"seq", "site", b"site", "state", b"state"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_duration_ms", b"_duration_ms"]) -> typing.Literal["duration_ms"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_root", b"_root"]) -> typing.Literal["root"] | None: ...
 
 global___Collective = Collective
 
@@ -425,6 +477,7 @@ class Heartbeat(google.protobuf.message.Message):
     IN_COLLECTIVE_S_FIELD_NUMBER: builtins.int
     WATCHDOG_ERROR_FIELD_NUMBER: builtins.int
     ERROR_HANDLING_FIELD_NUMBER: builtins.int
+    IN_DEBUGGER_FIELD_NUMBER: builtins.int
     phase: global___Heartbeat.Phase.ValueType
     progress: builtins.int
     """Grows whenever a group moves. Only a change means anything."""
@@ -441,6 +494,8 @@ class Heartbeat(google.protobuf.message.Message):
     """The error state of PyTorch's watchdog: "COMM_ERROR", "TIMEOUT", "REMOTE_ERROR" or empty."""
     error_handling: builtins.str
     """How NCCL errors are handled, such as "async 3" or "blocking wait". Empty without an NCCL group."""
+    in_debugger: builtins.bool
+    """The main thread has stopped in pdb or debugpy."""
     def __init__(
         self,
         *,
@@ -453,8 +508,9 @@ class Heartbeat(google.protobuf.message.Message):
         in_collective_s: builtins.float = ...,
         watchdog_error: builtins.str = ...,
         error_handling: builtins.str = ...,
+        in_debugger: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "error_handling", b"error_handling", "in_collective_s", b"in_collective_s", "phase", b"phase", "progress", b"progress", "seems_waiting", b"seems_waiting", "still_s", b"still_s", "watchdog_error", b"watchdog_error", "watched_s", b"watched_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "error_handling", b"error_handling", "in_collective_s", b"in_collective_s", "in_debugger", b"in_debugger", "phase", b"phase", "progress", b"progress", "seems_waiting", b"seems_waiting", "still_s", b"still_s", "watchdog_error", b"watchdog_error", "watched_s", b"watched_s"]) -> None: ...
 
 global___Heartbeat = Heartbeat
 
@@ -468,12 +524,15 @@ class Ending(google.protobuf.message.Message):
     SITE_FIELD_NUMBER: builtins.int
     LEFT_GROUPS_OPEN_FIELD_NUMBER: builtins.int
     THREADS_RUNNING_FIELD_NUMBER: builtins.int
+    FRAMEWORK_HAS_GROUPS_FIELD_NUMBER: builtins.int
     status: builtins.int
     """The exit status that it asked for, if known: 0 if it returned."""
     left_groups_open: builtins.bool
     """It never called destroy_process_group."""
     threads_running: builtins.bool
     """Threads that are not daemons are still running."""
+    framework_has_groups: builtins.bool
+    """It uses a framework, such as Lightning, that makes and ends the groups for it."""
     @property
     def site(self) -> global___Frame:
         """Where it called sys.exit."""
@@ -485,9 +544,10 @@ class Ending(google.protobuf.message.Message):
         site: global___Frame | None = ...,
         left_groups_open: builtins.bool = ...,
         threads_running: builtins.bool = ...,
+        framework_has_groups: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_status", b"_status", "site", b"site", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_status", b"_status", "left_groups_open", b"left_groups_open", "site", b"site", "status", b"status", "threads_running", b"threads_running"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_status", b"_status", "framework_has_groups", b"framework_has_groups", "left_groups_open", b"left_groups_open", "site", b"site", "status", b"status", "threads_running", b"threads_running"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_status", b"_status"]) -> typing.Literal["status"] | None: ...
 
 global___Ending = Ending
@@ -558,6 +618,9 @@ class Look(google.protobuf.message.Message):
     HANDLING_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
     ABANDONED_FIELD_NUMBER: builtins.int
+    POLLS_FIELD_NUMBER: builtins.int
+    BLOCKED_OUTPUT_FIELD_NUMBER: builtins.int
+    LIMIT_S_FIELD_NUMBER: builtins.int
     id: builtins.int
     """That of the LookRequest which this answers; 0 for last words."""
     parked_s: builtins.float
@@ -568,9 +631,15 @@ class Look(google.protobuf.message.Message):
     """`groups` and `collectives` are from an earlier look: reading the recorder is rationed."""
     abandoned: builtins.bool
     """An exception, the one in `handling`, has left `process_group()`, and the rank has issued nothing since."""
+    polls: builtins.bool
+    """The main thread keeps waking from a sleep to check something."""
+    blocked_output: builtins.str
+    """"stdout" or "stderr", if the main thread is writing to it and nobody reads."""
+    limit_s: builtins.float
+    """Set if the script gave the main thread's wait a timeout. 0 if its length is unknown."""
     @property
     def site(self) -> global___Frame:
-        """The main thread's innermost frame outside torch and the standard library."""
+        """The innermost frame outside torch and the standard library, of the main thread or the one that it waits for."""
 
     @property
     def call(self) -> global___Call: ...
@@ -611,9 +680,13 @@ class Look(google.protobuf.message.Message):
         handling: global___Error | None = ...,
         ending: global___Ending | None = ...,
         abandoned: builtins.bool = ...,
+        polls: builtins.bool = ...,
+        blocked_output: builtins.str = ...,
+        limit_s: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "ending", b"ending", "error", b"error", "handling", b"handling", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abandoned", b"abandoned", "blocked", b"blocked", "call", b"call", "collectives", b"collectives", "doing", b"doing", "ending", b"ending", "error", b"error", "groups", b"groups", "handling", b"handling", "id", b"id", "parked_s", b"parked_s", "site", b"site", "stacks", b"stacks", "stale", b"stale"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_limit_s", b"_limit_s", "call", b"call", "ending", b"ending", "error", b"error", "handling", b"handling", "limit_s", b"limit_s", "site", b"site"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_limit_s", b"_limit_s", "abandoned", b"abandoned", "blocked", b"blocked", "blocked_output", b"blocked_output", "call", b"call", "collectives", b"collectives", "doing", b"doing", "ending", b"ending", "error", b"error", "groups", b"groups", "handling", b"handling", "id", b"id", "limit_s", b"limit_s", "parked_s", b"parked_s", "polls", b"polls", "site", b"site", "stacks", b"stacks", "stale", b"stale"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_limit_s", b"_limit_s"]) -> typing.Literal["limit_s"] | None: ...
 
 global___Look = Look
 
@@ -628,6 +701,7 @@ class Activity(google.protobuf.message.Message):
     DISK_FIELD_NUMBER: builtins.int
     NETWORK_FIELD_NUMBER: builtins.int
     NETWORK_IDLE_S_FIELD_NUMBER: builtins.int
+    STILL_S_FIELD_NUMBER: builtins.int
     idle_s: builtins.float
     """Time since it last showed a sign of work or a group moved."""
     cpu: builtins.bool
@@ -636,6 +710,8 @@ class Activity(google.protobuf.message.Message):
     network: builtins.bool
     network_idle_s: builtins.float
     """Time since bytes last moved on its TCP sockets, or a group moved."""
+    still_s: builtins.float
+    """Like `idle_s`, but a wait for a file system that moves no bytes is no sign of work."""
     def __init__(
         self,
         *,
@@ -644,8 +720,11 @@ class Activity(google.protobuf.message.Message):
         disk: builtins.bool = ...,
         network: builtins.bool = ...,
         network_idle_s: builtins.float = ...,
+        still_s: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cpu", b"cpu", "disk", b"disk", "idle_s", b"idle_s", "network", b"network", "network_idle_s", b"network_idle_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_still_s", b"_still_s", "still_s", b"still_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_still_s", b"_still_s", "cpu", b"cpu", "disk", b"disk", "idle_s", b"idle_s", "network", b"network", "network_idle_s", b"network_idle_s", "still_s", b"still_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_still_s", b"_still_s"]) -> typing.Literal["still_s"] | None: ...
 
 global___Activity = Activity
 

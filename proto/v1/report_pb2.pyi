@@ -144,6 +144,7 @@ class Report(google.protobuf.message.Message):
     TAKING_OVER_FIELD_NUMBER: builtins.int
     LAST_ATTEMPT_FIELD_NUMBER: builtins.int
     KEEPING_FIELD_NUMBER: builtins.int
+    STALLED_S_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Of this format: 1."""
     job: builtins.str
@@ -167,7 +168,9 @@ class Report(google.protobuf.message.Message):
     updated_at: builtins.float
     """Unix time at which this report was made. It stands still once the job has ended."""
     training_s: builtins.float
-    """Time in which every rank had been through a collective and no fault had begun, less the steps that were repeated."""
+    """Time in which every rank had been through a collective and no fault had begun, less the steps that were repeated,
+    reported stalls and time in a debugger.
+    """
     lost_s: builtins.float
     """The sum of the incidents' `lost_s`."""
     longest_wait_s: builtins.float
@@ -183,6 +186,8 @@ class Report(google.protobuf.message.Message):
     """A new supervisor is hearing from the job's nodes. The state is WAITING meanwhile, even if the workers train."""
     last_attempt: builtins.bool
     """The workers are being ended, and no attempt will follow."""
+    stalled_s: builtins.float
+    """For how long every rank has been blocked, once that has been reported as a stall. Otherwise 0."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]: ...
     @property
@@ -238,9 +243,10 @@ class Report(google.protobuf.message.Message):
         taking_over: builtins.bool = ...,
         last_attempt: builtins.bool = ...,
         keeping: nccl_supervisor.proto.v1.keeping_pb2.Keeping | None = ...,
+        stalled_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "keeping", b"keeping"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "keeping", b"keeping", "last_attempt", b"last_attempt", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "keeping", b"keeping", "last_attempt", b"last_attempt", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "stalled_s", b"stalled_s", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___Report = Report
@@ -282,12 +288,15 @@ class AttemptSpan(google.protobuf.message.Message):
     STARTED_AT_FIELD_NUMBER: builtins.int
     TRAINING_AT_FIELD_NUMBER: builtins.int
     ENDED_AT_FIELD_NUMBER: builtins.int
+    STOOD_S_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     started_at: builtins.float
     training_at: builtins.float
     """When every rank had been through a collective."""
     ended_at: builtins.float
     """When its fault began, or else when it was told to end."""
+    stood_s: builtins.float
+    """Time between `training_at` and `ended_at` that went to a reported stall or a debugger."""
     def __init__(
         self,
         *,
@@ -295,9 +304,10 @@ class AttemptSpan(google.protobuf.message.Message):
         started_at: builtins.float = ...,
         training_at: builtins.float | None = ...,
         ended_at: builtins.float | None = ...,
+        stood_s: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_training_at", b"_training_at", "ended_at", b"ended_at", "training_at", b"training_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_training_at", b"_training_at", "attempt", b"attempt", "ended_at", b"ended_at", "started_at", b"started_at", "training_at", b"training_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_training_at", b"_training_at", "attempt", b"attempt", "ended_at", b"ended_at", "started_at", b"started_at", "stood_s", b"stood_s", "training_at", b"training_at"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
     @typing.overload
