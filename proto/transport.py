@@ -9,6 +9,7 @@ from typing import Any
 from nccl_supervisor.proto import timeouts
 
 MAX_MESSAGE_BYTES = 16 << 20
+MAX_RESTARTS = 10**9
 MAX_NODES = 4096  # In one job, spares included.
 MAX_WORKERS = 256  # On one node.
 MAX_NAME = 128

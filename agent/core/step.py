@@ -69,6 +69,10 @@ def _obey(state: NodeState, message: pb.SupervisorMessage, now: float) -> list[A
         state.hello.job.id, state.hello.joined = message.welcome.job_id, True
         state.host_node, state.supervisor_cannot_keep = message.welcome.host_node, not message.welcome.orders_keeping
         state.supervisor_cannot_move = not message.welcome.moves_kept_state
+        job = state.hello.job
+        if (job.renew_after_s or job.max_repeats or job.no_restart_statuses) and not message.welcome.knows_budget_flags:
+            flags = "--renew-after, --max-repeats and --no-restart-status"
+            return [actions.say(f"{flags} have no effect, since the supervisor is of an earlier release. Upgrade it.")]
     elif state.job_state and 0 < term < state.job_state.term:
         return []  # Another supervisor has taken the job over since.
     elif kind == "state":

@@ -34,7 +34,7 @@ class LaunchedAgent(Agent):
         self._logs = logs
         self._health = GpuHealth(launch.environment)
         self._store = StoreHost(launch, self._store_died)
-        self._spawner = Spawner(launch, hello.job.max_restarts, surroundings.folder, logs, self._console, self._clock)
+        self._spawner = Spawner(launch, hello.job, surroundings.folder, logs, self._console, self._clock)
         self._kept.reclaimable = lambda: self._spawner.standbys.bytes
         self._contention = CpuContention()
         self._pair_tester = PairTester(launch, lambda answer: self._handle(PairChecked(answer)))

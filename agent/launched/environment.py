@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nccl_supervisor.agent.launched.launch import Launch
 from nccl_supervisor.ncclext.shared import messages, settings
-from nccl_supervisor.proto.v1.supervisor_pb2 import Start
+from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Start
 
 BOOT_FOLDER = Path(messages.__file__).parents[1] / "boot"
 
@@ -20,9 +20,10 @@ def companion_environment(given: Mapping[str, str], socket: Path) -> dict[str, s
 
 
 def worker_environment(
-    launch: Launch, start: Start, *, local_rank: int, attempt: int, max_restarts: int, socket: Path, error_file: str
+    launch: Launch, start: Start, *, local_rank: int, attempt: int, job: JobSpec, socket: Path, error_file: str
 ) -> dict[str, str]:
     rank = start.first_rank + local_rank
+    max_restarts = start.max_restarts or job.max_restarts  # A supervisor of an earlier release does not say.
     variables = {
         "RANK": rank,
         "LOCAL_RANK": local_rank,
@@ -53,7 +54,7 @@ def worker_environment(
         if on_rocm:
             environment["HIP_VISIBLE_DEVICES"] = environment["CUDA_VISIBLE_DEVICES"]
         environment["LOCAL_RANK"] = "0"
-    if launch.standbys and start.restarts < max_restarts:
+    if launch.standbys and (start.restarts < max_restarts or (max_restarts and job.renew_after_s)):
         environment[messages.RECIPE_VARIABLE] = ",".join(launch.preload)
     return _with_ncclext(environment, socket)
 

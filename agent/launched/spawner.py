@@ -19,6 +19,7 @@ from nccl_supervisor.agent.workers.listener import Connection, WorkerListener
 from nccl_supervisor.agent.workers.process import ProcessTree
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
 from nccl_supervisor.ncclext.shared.messages import RECIPE_VARIABLE, Hello
+from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 
 _RESOLVE_TRIES = 5  # A second apart. A new pod's name can take a moment to appear.
 _SLOWER_BESIDE_TRAINING = 3
@@ -27,12 +28,10 @@ _SLOWER_BESIDE_TRAINING = 3
 class Spawner:
     """The socket at which this node's workers attach, their standbys, and the attempt that they were started for."""
 
-    def __init__(
-        self, launch: Launch, max_restarts: int, folder: Path, logs: Logs, console: Console, clock: Clock
-    ) -> None:
+    def __init__(self, launch: Launch, job: JobSpec, folder: Path, logs: Logs, console: Console, clock: Clock) -> None:
         self.standbys = Standbys(launch, logs, console, clock)
         self._launch = launch
-        self._max_restarts = max_restarts
+        self._job = job
         self._logs = logs
         self._clock = clock
         self._listener = WorkerListener(folder / "workers.sock", self._serve_worker, console.say_once)
@@ -73,7 +72,7 @@ class Spawner:
             attempt.start,
             local_rank=local_rank,
             attempt=attempt.number,
-            max_restarts=self._max_restarts,
+            job=self._job,
             socket=self._listener.path,
             error_file=error_file,
         )

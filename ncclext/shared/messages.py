@@ -40,7 +40,13 @@ RECIPE_VARIABLE = "NCCL_SUPERVISOR_RECIPE"  # Set if the agent wants a recipe: t
 STANDBY_VARIABLE = "NCCL_SUPERVISOR_STANDBY_FD"  # Set in a standby: its socket to the agent.
 
 # These change with every attempt, so a standby goes without them until it is released.
-PER_ATTEMPT_VARIABLES = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_ERROR_FILE", ATTEMPT_VARIABLE)
+PER_ATTEMPT_VARIABLES = (
+    "MASTER_PORT",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_MAX_RESTARTS",
+    "TORCHELASTIC_ERROR_FILE",
+    ATTEMPT_VARIABLE,
+)
 STANDBY_READY = "ready"
 
 # SIGUSR1 and SIGUSR2 are the user's, and libraries take real-time signals from either end of the range.

@@ -81,6 +81,8 @@ class JobState(google.protobuf.message.Message):
     BACKOFF_LEFT_S_FIELD_NUMBER: builtins.int
     STRIKES_FIELD_NUMBER: builtins.int
     KEPT_PAST_FIELD_NUMBER: builtins.int
+    BUDGET_FIELD_NUMBER: builtins.int
+    REPEATS_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
     KILLED_FIELD_NUMBER: builtins.int
     HISTORY_FIELD_NUMBER: builtins.int
@@ -129,6 +131,10 @@ class JobState(google.protobuf.message.Message):
     @property
     def kept_past(self) -> global___KeptPast: ...
     @property
+    def budget(self) -> global___Budget: ...
+    @property
+    def repeats(self) -> global___Repeats: ...
+    @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Member]:
         """The rest grows with the job. Only a few agents get all of it.
 
@@ -166,18 +172,82 @@ class JobState(google.protobuf.message.Message):
         backoff_left_s: builtins.float = ...,
         strikes: collections.abc.Iterable[global___Strikes] | None = ...,
         kept_past: global___KeptPast | None = ...,
+        budget: global___Budget | None = ...,
+        repeats: global___Repeats | None = ...,
         members: collections.abc.Iterable[global___Member] | None = ...,
         killed: collections.abc.Iterable[builtins.int] | None = ...,
         history: nccl_supervisor.proto.v1.report_pb2.Report | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "history", b"history", "hold_left_s", b"hold_left_s", "kept_past", b"kept_past", "last_hang", b"last_hang", "order", b"order", "plan", b"plan", "spec", b"spec", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "backoff_left_s", b"backoff_left_s", "had_pause", b"had_pause", "history", b"history", "hold_left_s", b"hold_left_s", "kept_past", b"kept_past", "killed", b"killed", "last_hang", b"last_hang", "may_still_train", b"may_still_train", "members", b"members", "order", b"order", "phase", b"phase", "plan", b"plan", "restarts", b"restarts", "revision", b"revision", "short_attempts", b"short_attempts", "spec", b"spec", "spec_agent", b"spec_agent", "start", b"start", "stop_wanted", b"stop_wanted", "strikes", b"strikes", "term", b"term", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "budget", b"budget", "history", b"history", "hold_left_s", b"hold_left_s", "kept_past", b"kept_past", "last_hang", b"last_hang", "order", b"order", "plan", b"plan", "repeats", b"repeats", "spec", b"spec", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_hold_left_s", b"_hold_left_s", "attempt", b"attempt", "backoff_left_s", b"backoff_left_s", "budget", b"budget", "had_pause", b"had_pause", "history", b"history", "hold_left_s", b"hold_left_s", "kept_past", b"kept_past", "killed", b"killed", "last_hang", b"last_hang", "may_still_train", b"may_still_train", "members", b"members", "order", b"order", "phase", b"phase", "plan", b"plan", "repeats", b"repeats", "restarts", b"restarts", "revision", b"revision", "short_attempts", b"short_attempts", "spec", b"spec", "spec_agent", b"spec_agent", "start", b"start", "stop_wanted", b"stop_wanted", "strikes", b"strikes", "term", b"term", "version", b"version"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hold_left_s", b"_hold_left_s"]) -> typing.Literal["hold_left_s"] | None: ...
 
 global___JobState = JobState
+
+@typing.final
+class Budget(google.protobuf.message.Message):
+    """What has changed the job's restarts since its launch. `restarts` never falls: a renewal raises the limit instead."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MAX_RESTARTS_FIELD_NUMBER: builtins.int
+    RENEWED_FIELD_NUMBER: builtins.int
+    max_restarts: builtins.int
+    """An operator's, in place of that in the JobSpec."""
+    renewed: builtins.int
+    """How many of the restarts used have been given back."""
+    def __init__(
+        self,
+        *,
+        max_restarts: builtins.int | None = ...,
+        renewed: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_restarts", b"_max_restarts", "max_restarts", b"max_restarts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_restarts", b"_max_restarts", "max_restarts", b"max_restarts", "renewed", b"renewed"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_restarts", b"_max_restarts"]) -> typing.Literal["max_restarts"] | None: ...
+
+global___Budget = Budget
+
+@typing.final
+class Repeats(google.protobuf.message.Message):
+    """The last fault that counts towards --max-repeats, and how far its attempt had come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FAULT_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    MAY_BE_SECOND_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    LASTED_S_FIELD_NUMBER: builtins.int
+    fault: builtins.str
+    """Its signature."""
+    count: builtins.int
+    """How often in a row it is known to have come with no progress between."""
+    may_be_second: builtins.bool
+    """It came once more before that, after a longer run. That was a repeat too if the next comes at the same place."""
+    step: builtins.int
+    """Of the rank at fault. The step is set if the script calls keep()."""
+    collectives: builtins.int
+    lasted_s: builtins.float
+    def __init__(
+        self,
+        *,
+        fault: builtins.str = ...,
+        count: builtins.int = ...,
+        may_be_second: builtins.bool = ...,
+        step: builtins.int | None = ...,
+        collectives: builtins.int = ...,
+        lasted_s: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "collectives", b"collectives", "count", b"count", "fault", b"fault", "lasted_s", b"lasted_s", "may_be_second", b"may_be_second", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
+
+global___Repeats = Repeats
 
 @typing.final
 class KeptPast(google.protobuf.message.Message):

@@ -130,6 +130,8 @@ class Report(google.protobuf.message.Message):
     WAITS_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     SPARES_FIELD_NUMBER: builtins.int
+    BACKOFF_UNTIL_FIELD_NUMBER: builtins.int
+    RENEWAL_IN_S_FIELD_NUMBER: builtins.int
     HELD_S_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
     UPDATED_AT_FIELD_NUMBER: builtins.int
@@ -155,6 +157,7 @@ class Report(google.protobuf.message.Message):
     id: builtins.str
     """Tells apart jobs of one name."""
     max_restarts: builtins.int
+    """--max-restarts, or what an operator has made of it, plus the restarts that --renew-after has given back."""
     started_at: builtins.float
     """Unix time."""
     exit_status: builtins.int
@@ -163,6 +166,10 @@ class Report(google.protobuf.message.Message):
     """How NCCL errors are handled, such as "async 3" or "blocking wait". Empty without an NCCL group."""
     restarts: builtins.int
     """How many of `max_restarts` are used."""
+    backoff_until: builtins.float
+    """Unix time at which the back-off ends, while there is one."""
+    renewal_in_s: builtins.float
+    """How much longer the attempt must train until --renew-after gives back the restarts used, if there are any."""
     held_s: builtins.float
     """How much longer an operator's hold lasts."""
     updated_at: builtins.float
@@ -229,6 +236,8 @@ class Report(google.protobuf.message.Message):
         waits: collections.abc.Iterable[builtins.str] | None = ...,
         restarts: builtins.int = ...,
         spares: collections.abc.Iterable[builtins.str] | None = ...,
+        backoff_until: builtins.float | None = ...,
+        renewal_in_s: builtins.float | None = ...,
         held_s: builtins.float = ...,
         attempts: collections.abc.Iterable[global___AttemptSpan] | None = ...,
         updated_at: builtins.float = ...,
@@ -245,9 +254,14 @@ class Report(google.protobuf.message.Message):
         keeping: nccl_supervisor.proto.v1.keeping_pb2.Keeping | None = ...,
         stalled_s: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "keeping", b"keeping"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "attempt", b"attempt", "attempts", b"attempts", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "keeping", b"keeping", "last_attempt", b"last_attempt", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "restarts", b"restarts", "spares", b"spares", "stalled_s", b"stalled_s", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_backoff_until", b"_backoff_until", "_exit_status", b"_exit_status", "_renewal_in_s", b"_renewal_in_s", "backoff_until", b"backoff_until", "exit_status", b"exit_status", "keeping", b"keeping", "renewal_in_s", b"renewal_in_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_backoff_until", b"_backoff_until", "_exit_status", b"_exit_status", "_renewal_in_s", b"_renewal_in_s", "attempt", b"attempt", "attempts", b"attempts", "backoff_until", b"backoff_until", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "keeping", b"keeping", "last_attempt", b"last_attempt", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "renewal_in_s", b"renewal_in_s", "restarts", b"restarts", "spares", b"spares", "stalled_s", b"stalled_s", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_backoff_until", b"_backoff_until"]) -> typing.Literal["backoff_until"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_renewal_in_s", b"_renewal_in_s"]) -> typing.Literal["renewal_in_s"] | None: ...
 
 global___Report = Report
 
@@ -495,6 +509,10 @@ class Incident(google.protobuf.message.Message):
         """Training was over, so there was nothing to start again."""
         OUT_OF_REACH: Incident._Result.ValueType  # 8
         """Every member is out of reach, so nothing can be ended or started."""
+        ASKED_NOT_TO_RESTART: Incident._Result.ValueType  # 50
+        """A rank exited with a status that --no-restart-status lists."""
+        TOO_MANY_REPEATS: Incident._Result.ValueType  # 51
+        """`repeats` has reached --max-repeats."""
 
     class Result(_Result, metaclass=_ResultEnumTypeWrapper):
         """What `outcome` says, as a value."""
@@ -515,6 +533,10 @@ class Incident(google.protobuf.message.Message):
     """Training was over, so there was nothing to start again."""
     OUT_OF_REACH: Incident.Result.ValueType  # 8
     """Every member is out of reach, so nothing can be ended or started."""
+    ASKED_NOT_TO_RESTART: Incident.Result.ValueType  # 50
+    """A rank exited with a status that --no-restart-status lists."""
+    TOO_MANY_REPEATS: Incident.Result.ValueType  # 51
+    """`repeats` has reached --max-repeats."""
 
     ATTEMPT_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
@@ -532,6 +554,7 @@ class Incident(google.protobuf.message.Message):
     LOST_S_FIELD_NUMBER: builtins.int
     RECORDER_DUMPS_FIELD_NUMBER: builtins.int
     RESULT_FIELD_NUMBER: builtins.int
+    REPEATS_FIELD_NUMBER: builtins.int
     RESUMPTION_FIELD_NUMBER: builtins.int
     PAIR_CHECK_FIELD_NUMBER: builtins.int
     attempt: builtins.int
@@ -556,6 +579,8 @@ class Incident(google.protobuf.message.Message):
     recorder_dumps: builtins.str
     """The folder in which each node has kept its ranks' Flight Recorder dumps, for torchfrtrace. Empty if none did."""
     result: global___Incident.Result.ValueType
+    repeats: builtins.int
+    """How often in a row this failure has come with no progress between, from 1. 0 for one that does not count."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks at fault, in order. Empty if the evidence names none."""
@@ -597,11 +622,12 @@ class Incident(google.protobuf.message.Message):
         lost_s: builtins.float = ...,
         recorder_dumps: builtins.str = ...,
         result: global___Incident.Result.ValueType = ...,
+        repeats: builtins.int = ...,
         resumption: nccl_supervisor.proto.v1.keeping_pb2.Resumption | None = ...,
         pair_check: nccl_supervisor.proto.v1.pair_check_pb2.PairCheck | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "pair_check", b"pair_check", "phases", b"phases", "recovery_s", b"recovery_s", "resumption", b"resumption"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "pair_check", b"pair_check", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "pair_check", b"pair_check", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "repeats", b"repeats", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_s", b"_recovery_s"]) -> typing.Literal["recovery_s"] | None: ...
 
 global___Incident = Incident

@@ -218,6 +218,9 @@ class JobSpec(google.protobuf.message.Message):
     LAST_CALL_S_FIELD_NUMBER: builtins.int
     ESCORTED_FIELD_NUMBER: builtins.int
     KEEP_EVERY_S_FIELD_NUMBER: builtins.int
+    RENEW_AFTER_S_FIELD_NUMBER: builtins.int
+    MAX_REPEATS_FIELD_NUMBER: builtins.int
+    NO_RESTART_STATUSES_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
     min_nodes: builtins.int
@@ -237,6 +240,14 @@ class JobSpec(google.protobuf.message.Message):
     """Another launcher starts the workers. The job's size and budget then come with each attempt, in an Offer."""
     keep_every_s: builtins.float
     """Set if the job has a --keep-dir: the time from one write to the next."""
+    renew_after_s: builtins.float
+    """An attempt that trains for this long gives the job back the restarts that it has used."""
+    max_repeats: builtins.int
+    """The job fails once the same failure has come this often with no progress between. 0 is off."""
+    @property
+    def no_restart_statuses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The job fails at once if a rank exits with one of these."""
+
     def __init__(
         self,
         *,
@@ -255,15 +266,20 @@ class JobSpec(google.protobuf.message.Message):
         last_call_s: builtins.float = ...,
         escorted: builtins.bool = ...,
         keep_every_s: builtins.float | None = ...,
+        renew_after_s: builtins.float | None = ...,
+        max_repeats: builtins.int = ...,
+        no_restart_statuses: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "hang_timeout_s", b"hang_timeout_s", "keep_every_s", b"keep_every_s", "stall_timeout_s", b"stall_timeout_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "escorted", b"escorted", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "keep_every_s", b"keep_every_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "node_timeout_s", b"node_timeout_s", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_renew_after_s", b"_renew_after_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "hang_timeout_s", b"hang_timeout_s", "keep_every_s", b"keep_every_s", "renew_after_s", b"renew_after_s", "stall_timeout_s", b"stall_timeout_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_renew_after_s", b"_renew_after_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "escorted", b"escorted", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "keep_every_s", b"keep_every_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_repeats", b"max_repeats", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "no_restart_statuses", b"no_restart_statuses", "node_timeout_s", b"node_timeout_s", "renew_after_s", b"renew_after_s", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hang_timeout_s", b"_hang_timeout_s"]) -> typing.Literal["hang_timeout_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_keep_every_s", b"_keep_every_s"]) -> typing.Literal["keep_every_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_renew_after_s", b"_renew_after_s"]) -> typing.Literal["renew_after_s"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stall_timeout_s", b"_stall_timeout_s"]) -> typing.Literal["stall_timeout_s"] | None: ...
 
@@ -548,6 +564,7 @@ class Welcome(google.protobuf.message.Message):
     HOST_NODE_FIELD_NUMBER: builtins.int
     ORDERS_KEEPING_FIELD_NUMBER: builtins.int
     MOVES_KEPT_STATE_FIELD_NUMBER: builtins.int
+    KNOWS_BUDGET_FLAGS_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     host_node: builtins.str
     """The name of the node whose launcher hosts the supervisor, if one does."""
@@ -555,6 +572,8 @@ class Welcome(google.protobuf.message.Message):
     """It gives KeepOrders. Supervisors of earlier releases do not."""
     moves_kept_state: builtins.bool
     """It moves kept state between nodes and to --keep-dir."""
+    knows_budget_flags: builtins.bool
+    """It obeys `renew_after_s`, `max_repeats` and `no_restart_statuses`."""
     def __init__(
         self,
         *,
@@ -562,8 +581,9 @@ class Welcome(google.protobuf.message.Message):
         host_node: builtins.str = ...,
         orders_keeping: builtins.bool = ...,
         moves_kept_state: builtins.bool = ...,
+        knows_budget_flags: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host_node", b"host_node", "job_id", b"job_id", "moves_kept_state", b"moves_kept_state", "orders_keeping", b"orders_keeping"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host_node", b"host_node", "job_id", b"job_id", "knows_budget_flags", b"knows_budget_flags", "moves_kept_state", b"moves_kept_state", "orders_keeping", b"orders_keeping"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -647,11 +667,12 @@ class Start(google.protobuf.message.Message):
     id: builtins.str
     """Tells this attempt from one of the same number that another supervisor started."""
     max_restarts: builtins.int
+    """The other launcher's budget, or else the job's as in the report. Earlier releases gave only the first."""
     @property
     def store(self) -> global___Address: ...
     @property
     def node_sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """In an escorted job: the workers of each node, and the other launcher's budget."""
+        """In an escorted job: the workers of each node."""
 
     def __init__(
         self,
@@ -930,6 +951,8 @@ class ControlRequest(google.protobuf.message.Message):
         """Run no timeout for `hold_s`. 0 ends a hold."""
         DRAIN: ControlRequest._Command.ValueType  # 4
         """Move the ranks of `node` to a spare, at the next commit. It uses none of the job's restarts."""
+        BUDGET: ControlRequest._Command.ValueType  # 5
+        """Go on as if the job had been launched with `max_restarts`."""
 
     class Command(_Command, metaclass=_CommandEnumTypeWrapper): ...
     NONE: ControlRequest.Command.ValueType  # 0
@@ -941,12 +964,15 @@ class ControlRequest(google.protobuf.message.Message):
     """Run no timeout for `hold_s`. 0 ends a hold."""
     DRAIN: ControlRequest.Command.ValueType  # 4
     """Move the ranks of `node` to a spare, at the next commit. It uses none of the job's restarts."""
+    BUDGET: ControlRequest.Command.ValueType  # 5
+    """Go on as if the job had been launched with `max_restarts`."""
 
     JOB_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     HOLD_S_FIELD_NUMBER: builtins.int
     FROM_DISK_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
+    MAX_RESTARTS_FIELD_NUMBER: builtins.int
     job: builtins.str
     """A job's name or id."""
     command: global___ControlRequest.Command.ValueType
@@ -955,6 +981,8 @@ class ControlRequest(google.protobuf.message.Message):
     """With RESTART: drop the kept state, so that the script loads its own checkpoint."""
     node: builtins.str
     """With DRAIN: a node's name."""
+    max_restarts: builtins.int
+    """With BUDGET: at most 1,000,000,000."""
     def __init__(
         self,
         *,
@@ -963,8 +991,9 @@ class ControlRequest(google.protobuf.message.Message):
         hold_s: builtins.float = ...,
         from_disk: builtins.bool = ...,
         node: builtins.str = ...,
+        max_restarts: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "from_disk", b"from_disk", "hold_s", b"hold_s", "job", b"job", "node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "from_disk", b"from_disk", "hold_s", b"hold_s", "job", b"job", "max_restarts", b"max_restarts", "node", b"node"]) -> None: ...
 
 global___ControlRequest = ControlRequest
 

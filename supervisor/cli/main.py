@@ -14,7 +14,7 @@ from nccl_supervisor.proto.text import plain
 from nccl_supervisor.supervisor.cli.commands.agent import agent
 from nccl_supervisor.supervisor.cli.commands.collectives import collectives
 from nccl_supervisor.supervisor.cli.commands.completion import completion
-from nccl_supervisor.supervisor.cli.commands.control import drain, hold, restart, stop
+from nccl_supervisor.supervisor.cli.commands.control import budget, drain, hold, restart, stop
 from nccl_supervisor.supervisor.cli.commands.doctor import doctor
 from nccl_supervisor.supervisor.cli.commands.export import export
 from nccl_supervisor.supervisor.cli.commands.incidents import incidents
@@ -31,7 +31,7 @@ USAGE_STATUS = 2
     commands=[
         *(run, agent, serve),
         *(status, incidents, stacks, collectives),
-        *(restart, stop, hold, drain),
+        *(restart, stop, hold, drain, budget),
         *(doctor, export, completion),
     ],
     invoke_without_command=True,

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from nccl_supervisor.proto.transport import MAX_MESSAGE_BYTES
+from nccl_supervisor.proto.transport import MAX_MESSAGE_BYTES, MAX_RESTARTS
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorServicer
 from nccl_supervisor.supervisor.core.events import Heard, Ordered, RefusedError
@@ -63,9 +63,11 @@ class Service(SupervisorServicer):
 
     async def Control(self, request: pb.ControlRequest, context: Any) -> pb.ControlResponse:
         await self._authenticate(context)
-        known = request.command in (request.RESTART, request.STOP, request.HOLD, request.DRAIN)
+        known = request.command in (request.RESTART, request.STOP, request.HOLD, request.DRAIN, request.BUDGET)
         if not (request.job and known and 0 <= request.hold_s < math.inf):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "give a job, a command, and a finite time to hold")
+        if request.max_restarts > MAX_RESTARTS:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"give at most {MAX_RESTARTS} restarts")
         hosts = self._jobs.named(request.job)
         if not hosts:
             await context.abort(grpc.StatusCode.NOT_FOUND, "no such job is running")

@@ -195,6 +195,8 @@ def _condition(
 def _qualifier(report: Report, condition: Condition) -> str:
     if condition == Condition.WAITING and report.longest_wait_s:
         return f" for {duration_text(report.longest_wait_s)}"
+    if condition == Condition.RESTARTING and report.HasField("backoff_until"):
+        return f" in {duration_text(report.backoff_until - report.updated_at)}"
     if condition == Condition.HELD and report.longest_wait_s:
         return f", waiting for {duration_text(report.longest_wait_s)}"
     return " again" if condition == Condition.TRAINING and report.attempt else ""

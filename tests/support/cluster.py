@@ -35,6 +35,7 @@ class Cluster:
         self.now, self.workers, self.worlds = 0.0, ranks // nodes, {}
         self.job, self.saves, self.agents, self._last_state = None, [], {}, JobState()
         self._attempts, self._world_settings = attempts, (groups or {}, backend, group_timeout_s, facts)
+        self._has_new_budget = False
         self._chaos = None if chaos is None else random.Random(chaos)
         self._in_flight, self._numbers, self._ticks, self._holders = [], itertools.count(), 0, {}
         for _ in range(nodes + spares):
@@ -69,7 +70,8 @@ class Cluster:
 
     def join_world(self, agent, attempt):
         start = agent.start
-        assert start.restarts <= self.spec.max_restarts, "the budget is exceeded"
+        is_fixed = not (self.spec.renew_after_s or self._has_new_budget)
+        assert start.restarts <= (self.spec.max_restarts if is_fixed else start.max_restarts), "the budget is exceeded"
         assert self._holders.setdefault((start.id, start.first_rank), agent) is agent, "a rank is assigned twice"
         if start.id not in self.worlds:
             story = self._attempts[attempt] if attempt < len(self._attempts) else {}
@@ -114,6 +116,7 @@ class Cluster:
                 self.post(stream, "down", agent.receive, stream, action.message)
 
     def command(self, name, **fields):
+        self._has_new_budget |= "max_restarts" in fields
         self.handle(Ordered(pb.ControlRequest(command=name, **fields)))
         return self
 

@@ -43,6 +43,8 @@ class Die:
     error: str = ""
     origin: str = "OWN"
     last_words: bool = False
+    type: str = "Error"
+    line: int = 7
 
 
 def work(seconds=math.inf):
@@ -143,8 +145,10 @@ class World:
                 seen.look.MergeFrom(self._look(worker, 0, 0))
                 seen.look.ending.SetInParent()
             if death.error:
-                site = pb.Frame(file="train.py", line=7, function="step")
-                seen.look.error.MergeFrom(pb.Error(type="Error", message=death.error, origin=death.origin, site=site))
+                site = pb.Frame(file="train.py", line=death.line, function="step")
+                seen.look.error.MergeFrom(
+                    pb.Error(type=death.type, message=death.error, origin=death.origin, site=site)
+                )
             return seen
         for flag in getattr(step, "flags", ()):
             setattr(seen, flag, True)

@@ -1,4 +1,4 @@
-"""`supervisor restart`, `stop` and `hold`: the operator's hand."""
+"""`supervisor restart`, `stop`, `hold`, `drain` and `budget`: the operator's hand."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
-from nccl_supervisor.proto.text import plain, seconds_text
+from nccl_supervisor.proto.text import count_text, plain, seconds_text
+from nccl_supervisor.proto.transport import MAX_RESTARTS
 from nccl_supervisor.proto.v1.supervisor_pb2 import ControlRequest
 from nccl_supervisor.supervisor.cli.client.client import Client
 from nccl_supervisor.supervisor.cli.commands import completion
 from nccl_supervisor.supervisor.cli.flags import trust
-from nccl_supervisor.supervisor.cli.flags.values import Duration
+from nccl_supervisor.supervisor.cli.flags.values import Count, Duration
 
 
 @click.command(params=[*trust.CLIENT_FLAGS])
@@ -73,3 +74,25 @@ def drain(node: str, job: str, **flags: Any) -> None:
     """
     report = Client(flags).control(job, ControlRequest(command=ControlRequest.DRAIN, node=plain(node.strip())))
     click.echo(f"Draining {plain(node.strip())} in job {plain(report.job)}.")
+
+
+@click.command(params=[*trust.CLIENT_FLAGS])
+@click.argument("job", default="", shell_complete=completion.running_jobs)
+@click.option(
+    "--max-restarts",
+    type=Count(0, MAX_RESTARTS),
+    required=True,
+    metavar="N",
+    help="In place of the number that the job was launched with. The restarts used still count.",
+)
+def budget(job: str, max_restarts: int, **flags: Any) -> None:
+    """Give a running job more restarts, or fewer. Its workers are not disturbed.
+
+    \b
+    Example:
+      supervisor budget llama-ft --max-restarts 10
+    """
+    client = Client(flags)
+    before = client.control(job, ControlRequest(command=ControlRequest.BUDGET, max_restarts=max_restarts))
+    for report in client.running(before.id, look=False):
+        click.echo(f"Job {plain(report.job)} has {count_text(report.max_restarts - report.restarts, 'restart')} left.")

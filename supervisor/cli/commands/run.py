@@ -12,20 +12,15 @@ from typing import Any
 import click
 
 from nccl_supervisor.agent.launched.launch import Launch
-from nccl_supervisor.proto.text import count_text
+from nccl_supervisor.proto.text import count_text, duration_text
 from nccl_supervisor.proto.transport import new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
-from nccl_supervisor.supervisor.cli.flags import job_flags, keeping, rendezvous, torchrun, values
-from nccl_supervisor.supervisor.cli.flags.values import Duration, our_flag
+from nccl_supervisor.supervisor.cli.flags import budget, job_flags, keeping, rendezvous, torchrun, values
+from nccl_supervisor.supervisor.cli.flags.values import our_flag
 
 OUR_FLAGS = [
     *job_flags.FLAGS,
-    our_flag(
-        "max-backoff",
-        "The longest pause between attempts that keep failing.  [default: 30s]",
-        type=Duration(allow_zero=True, can_be_off=True),
-        default=30,
-    ),
+    *budget.FLAGS,
     our_flag(
         "standby",
         "Keep a paused worker ready for each rank, while a restart is left and memory is ample. "
@@ -64,7 +59,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     setup.hello.workers, setup.hello.command_digest = launch.workers, _digest(script, arguments)
     if meeting.node_rank is not None:
         setup.hello.node_rank = meeting.node_rank
-    remarks = [*torchrun.remarks(flags), *meeting.remarks]
+    remarks = [*torchrun.remarks(flags), *meeting.remarks, *budget.remarks(spec)]
     if preload and not (launch.standbys and spec.max_restarts):
         remarks.append("--preload has no effect: standbys need a Python script, --max-restarts and --standby=auto")
 
@@ -113,7 +108,7 @@ def _job_spec(flags: Mapping[str, Any], script: str, meeting: rendezvous.Meeting
     spec = job_flags.job_spec(flags, job_id, run_id or made_up)
     spec.min_nodes, spec.max_nodes = meeting.min_nodes, meeting.max_nodes
     spec.join_timeout_s, spec.last_call_s = meeting.join_timeout_s, meeting.last_call_s
-    spec.max_restarts, spec.max_backoff_s = flags["max_restarts"], flags["max_backoff"]
+    budget.add_to(spec, flags)
     return spec
 
 
@@ -122,4 +117,7 @@ def _opening(spec: JobSpec, launch: Launch) -> str:
     if spec.max_nodes > 1:
         at_least = f"{spec.min_nodes} to " if spec.min_nodes < spec.max_nodes else ""
         text += f" on each of {at_least}{spec.max_nodes} nodes"
-    return text + (f", up to {count_text(spec.max_restarts, 'restart')}" if spec.max_restarts else ", no restarts")
+    if not spec.max_restarts:
+        return f"{text}, no restarts"
+    renewal = f", renewed after {duration_text(spec.renew_after_s)} of health" if spec.renew_after_s else ""
+    return f"{text}, up to {count_text(spec.max_restarts, 'restart')}{renewal}"

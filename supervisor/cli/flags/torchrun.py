@@ -18,7 +18,7 @@ import click
 from nccl_supervisor.agent.launched.devices import count_workers
 from nccl_supervisor.agent.launched.launch import Launch, LogSettings, Streams
 from nccl_supervisor.proto.timeouts import DEFAULT_SHUTDOWN_TIMEOUT_S
-from nccl_supervisor.proto.transport import MAX_WORKERS
+from nccl_supervisor.proto.transport import MAX_RESTARTS, MAX_WORKERS
 from nccl_supervisor.supervisor.cli.flags import trust, values
 from nccl_supervisor.supervisor.cli.flags.rendezvous import Meeting
 
@@ -38,7 +38,13 @@ def _no_completion(_context: click.Context, _flag: click.Parameter, shell: str |
 FLAGS = [
     _flag("nnodes", "Number of nodes, or MIN:MAX.", default="1:1", metavar="N"),
     _flag("nproc-per-node", "Workers on this node: a number, gpu, cpu or auto.", default="1", metavar="N"),
-    _flag("max-restarts", "How often the job may be restarted.", type=values.Count(0, 10**9), default=0, metavar="N"),
+    _flag(
+        "max-restarts",
+        "How often the job may be restarted.",
+        type=values.Count(0, MAX_RESTARTS),
+        default=0,
+        metavar="N",
+    ),
     _flag("standalone", "Use a free port and a new run id, whatever the rendezvous flags say.", is_flag=True),
     _flag("rdzv-backend", "static or c10d.", type=str.lower, default="static", metavar="NAME"),
     _flag("rdzv-endpoint", "Where the nodes meet.", default="", metavar="HOST:PORT"),

@@ -69,7 +69,7 @@ class Watch:
 
     def __init__(self, observed: ObservedRanks, limits: Limits, first_look_id: int) -> None:
         self.observed = observed
-        self._limits = limits
+        self.limits = limits
         self._sampler = Sampler(observed.layout)
         self._next_look_id = first_look_id
         self._failed_at: float | None = None
@@ -194,7 +194,7 @@ class Watch:
         if ranks.lost_at and len(ranks.running) < len(ranks.seen) and all(map(ranks.is_lost, ranks.running)):
             return True
         still = (ranks.seen[rank].heartbeat.still_s >= 1 or ranks.seen[rank].silent for rank in ranks.running)
-        return self._limits.stall_timeout_s is not None and bool(ranks.running) and all(still)
+        return self.limits.stall_timeout_s is not None and bool(ranks.running) and all(still)
 
     def _begin_round(self, step: Step, now: float, *, deep: bool, evidence: bool = False) -> None:
         ranks = self.observed
@@ -252,7 +252,7 @@ class Watch:
 
     def _diagnose(self, now: float) -> Diagnosis:
         self._diagnosis = None
-        self._diagnosis, self._diagnosed_at = diagnose(self.snapshot(now), self._limits), now
+        self._diagnosis, self._diagnosed_at = diagnose(self.snapshot(now), self.limits), now
         return self._diagnosis
 
     def _step_after_failure(self, step: Step, now: float) -> None:

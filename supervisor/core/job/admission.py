@@ -22,6 +22,7 @@ def check_limits(hello: Hello) -> None:
         f"1 to {MAX_WORKERS} workers a node": 1 <= hello.workers <= MAX_WORKERS,
         f"at most {MAX_RANKS} ranks": spec.max_nodes * hello.workers <= MAX_RANKS,
         "a node rank below its number of nodes": hello.node_rank < spec.max_nodes,
+        "exit statuses from 1 to 255": all(0 < status < 256 for status in spec.no_restart_statuses),
         "durations that are finite and not negative": has_sound_durations(spec),
         "an attempt that fits its size": not hello.HasField("start")
         or (is_sound(start) and start.nodes <= spec.max_nodes),

@@ -12,16 +12,18 @@ from nccl_supervisor.proto.v1.job_state_pb2 import KeptPast
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.events import Action, Event, Heard, LookWanted, Lost, Ordered, RefusedError
-from nccl_supervisor.supervisor.core.job import admission, phases, plans, reporting
+from nccl_supervisor.supervisor.core.job import admission, budget, phases, plans, reporting
 from nccl_supervisor.supervisor.core.job.external import ExternalPolicy
 from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
 from nccl_supervisor.supervisor.core.job.launched import LaunchedPolicy
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.job.publisher import Publisher
+from nccl_supervisor.supervisor.core.job.renewal import Renewal
 from nccl_supervisor.supervisor.core.job.roster import Node
 from nccl_supervisor.supervisor.core.job.supervision import Supervision
 from nccl_supervisor.supervisor.core.job.takeover import Takeover
 from nccl_supervisor.supervisor.core.keeping import report as kept_report
+from nccl_supervisor.supervisor.core.wording import budget as budget_words
 from nccl_supervisor.supervisor.core.wording import job_log, keep_dir
 from nccl_supervisor.supervisor.core.wording.verdicts import countdown_text
 
@@ -40,6 +42,7 @@ class Job:
         self._policy = ExternalPolicy(life) if spec.escorted else LaunchedPolicy(life, self._keep_dir)
         self._publisher = Publisher(life, self.report)
         self._supervision = Supervision(life, self._policy, self._keep_dir, self._publisher)
+        self._renewal = Renewal(life)
         self._takeover = Takeover(life, self._publisher)
         self._announced_id = spec.id
         self._departures: list[Node] = []  # Nodes that are leaving or have ended their workers, until we act on it.
@@ -119,7 +122,9 @@ class Job:
             state=state,
             attempt=life.state.attempt,
             restarts=life.state.restarts,
-            max_restarts=life.spec.max_restarts,
+            max_restarts=life.max_restarts,
+            backoff_until=life.backoff_until + life.journal.timeline.unix_offset if phase == phases.BACKOFF else None,
+            renewal_in_s=self._renewal.left_s(now) if phase in phases.LIVE else None,
             spares=[] if state == Report.WAITING else [node.name for node in life.roster.spares],
             error_handling=", ".join(sorted(modes - {""})),
             waits=[self._waiting_text(now)] if state == Report.WAITING else [],
@@ -168,6 +173,7 @@ class Job:
         while self._departures and self.phase != phases.ENDED:
             self._act_on_departure(self._departures.pop(0), now)
         if watch := life.live_watch:
+            self._renewal.step(now)
             self._supervision.step(watch, now)
         if self.phase in phases.STOPPING and life.advance_teardown(now):
             self._policy.close_attempt(now)
@@ -241,7 +247,7 @@ class Job:
         welcomed = [node] if self._announced_id == life.spec.id else life.roster.connected
         self._announced_id = life.spec.id
         welcome = pb.Welcome(job_id=life.spec.id, host_node=life.roster.host_node, orders_keeping=True)
-        welcome.moves_kept_state = True
+        welcome.moves_kept_state = welcome.knows_budget_flags = True
         life.out.send(welcomed, pb.SupervisorMessage(welcome=welcome))
         if self.phase == phases.ENDED:
             life.out.dismiss(node, life.state.plan.exit_status)
@@ -296,3 +302,14 @@ class Job:
             self._policy.stop(now)
         elif request.command == pb.ControlRequest.DRAIN:
             self._policy.drain(request.node, now)
+        elif request.command == pb.ControlRequest.BUDGET:
+            self._set_max_restarts(request.max_restarts)
+
+    def _set_max_restarts(self, max_restarts: int) -> None:
+        life = self._life
+        if life.spec.escorted:
+            raise RefusedError(budget_words.launcher_has_the_budget(life.spec))
+        if life.state.plan.final or life.state.stop_wanted:
+            raise RefusedError(budget_words.too_late(life.spec))
+        life.change_budget(max_restarts=max_restarts)
+        life.out.say(budget_words.changed(max_restarts, budget.left(life.state, life.spec)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.proto.v1.keeping_pb2 import Resumption
@@ -12,9 +12,11 @@ from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job import reporting
 from nccl_supervisor.supervisor.core.job.timeline import Timeline
+from nccl_supervisor.supervisor.core.wording import budget as budget_words
 from nccl_supervisor.supervisor.core.wording import endings, job_log
 from nccl_supervisor.supervisor.core.wording.verdicts import describe
 
+_REPEATS_TOLD_FROM = 3
 # An incident's result only moves forward in this list, so the later of two copies can be told.
 _RESULTS_IN_ORDER = [
     Incident.OUT_OF_REACH,
@@ -29,11 +31,12 @@ _RESULTS_IN_ORDER = [
 class Journal:
     """The incidents, oldest first, and the timeline that says what each has cost."""
 
-    def __init__(self, spec: JobSpec, now: float, unix_time: float) -> None:
+    def __init__(self, spec: JobSpec, max_restarts: Callable[[], int], now: float, unix_time: float) -> None:
         self.incidents: list[Incident] = []
         self.changes = 0  # That this supervisor has made, and that should be published at once.
         self.timeline = Timeline(now, unix_time)
         self._spec = spec
+        self._max_restarts = max_restarts
 
     @property
     def is_out_of_reach(self) -> bool:
@@ -54,6 +57,7 @@ class Journal:
         attempt: int,
         restarts: int,
         now: float,
+        repeats: int = 0,
     ) -> Notice:
         snapshot = watch.snapshot(now)
         unheard = [view for view in snapshot.alive if view.look is None and view.seen.heartbeat.seems_waiting]
@@ -70,8 +74,11 @@ class Journal:
             hint=words.hint,
             evidence=reporting.evidence(snapshot, verdict.ranks),
             at=now + self.timeline.unix_offset,
+            repeats=repeats,
         )
-        incident.outcome = endings.first_outcome(incident, self._spec, restarts)
+        if repeats >= _REPEATS_TOLD_FROM:
+            incident.details.insert(0, budget_words.repeats(repeats, self._spec))
+        incident.outcome = endings.first_outcome(incident, self._spec, restarts, self._max_restarts())
         self.incidents.append(incident)
         self.changes += 1
         reporting.make_room(self.incidents)
@@ -103,7 +110,9 @@ class Journal:
     def note_restart(self, restarts: int, *, killed: int) -> None:
         if incident := self._open_with(Incident.RESTARTING):
             incident.result = Incident.RESTARTED
-            incident.outcome = endings.restarted(self._spec, restarts, aborted=incident.aborted, killed=killed)
+            incident.outcome = endings.restarted(
+                restarts, self._max_restarts(), aborted=incident.aborted, killed=killed
+            )
 
     def note_training(self, now: float) -> Incident | None:
         """Returns the incident that the job has recovered from just now."""
@@ -182,7 +191,7 @@ class Journal:
 
     def _plan_restart(self, incident: Incident, restarts: int) -> None:
         incident.action, incident.result = Incident.RESTART, Incident.RESTARTING
-        incident.outcome = endings.first_outcome(incident, self._spec, restarts)
+        incident.outcome = endings.first_outcome(incident, self._spec, restarts, self._max_restarts())
 
     def _open_with(self, result: Incident.Result.ValueType) -> Incident | None:
         incident = self.timeline.incident

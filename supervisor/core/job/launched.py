@@ -187,6 +187,7 @@ class LaunchedPolicy(Policy):
             world_size=len(chosen) * life.roster.workers,
             store=chosen[0].ready.store,
             restarts=life.state.restarts,
+            max_restarts=life.max_restarts,
         )
         life.start_attempt(chosen, start, now)
         old, new = {node.agent for node in before}, {node.agent for node in chosen}

@@ -6,11 +6,12 @@ force is sent again to a node that reconnects, so no message needs to arrive exa
 
 from __future__ import annotations
 
+import dataclasses
 import math
 
 from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
-from nccl_supervisor.proto.v1.job_state_pb2 import JobState, KeptPast
+from nccl_supervisor.proto.v1.job_state_pb2 import Budget, JobState, KeptPast
 from nccl_supervisor.proto.v1.keeping_pb2 import NodeKeeping
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
@@ -35,7 +36,7 @@ class Lifecycle:
         self.spec = spec
         self.state = JobState()
         self.roster = Roster(workers)
-        self.journal = Journal(spec, now, unix_time)
+        self.journal = Journal(spec, lambda: self.max_restarts, now, unix_time)
         self.out = Outgoing(self.roster)
         self.watch: Watch | None = None  # Of the current attempt, or between attempts of the last.
         self.keeping: Coordinator | None = None  # Likewise.
@@ -56,7 +57,11 @@ class Lifecycle:
 
     @property
     def has_restart_left(self) -> bool:
-        return budget.has_restart_left(self.state, self.spec)
+        return budget.left(self.state, self.spec) > 0
+
+    @property
+    def max_restarts(self) -> int:
+        return budget.limit(self.state, self.spec)
 
     @property
     def deadline(self) -> float:
@@ -142,19 +147,25 @@ class Lifecycle:
         self.out.send(self.roster.connected, pb.SupervisorMessage(hold_s=seconds))
         self.out.say(job_log.hold(seconds))
 
-    def record(self, verdict: Verdict, result: Incident.Result.ValueType, now: float) -> None:
+    def change_budget(self, *, max_restarts: int | None = None, renewed: int = 0) -> None:
+        self.state.budget.MergeFrom(Budget(max_restarts=max_restarts, renewed=renewed))
+        if self.watch:  # A hang gets more patience while no restart is left.
+            self.watch.limits = dataclasses.replace(self.watch.limits, restart_left=self.has_restart_left)
+
+    def record(self, verdict: Verdict, result: Incident.Result.ValueType, now: float, repeats: int = 0) -> None:
         assert self.watch is not None
         attempt = self.state.attempt
         if result != Incident.NOTED or not self.journal.has_noted(verdict, attempt):  # By an earlier supervisor.
-            self.out.announce(self.journal.open(verdict, result, self.watch, attempt, self.state.restarts, now))
+            notice = self.journal.open(verdict, result, self.watch, attempt, self.state.restarts, now, repeats)
+            self.out.announce(notice)
 
     def charge(self, verdict: Verdict, now: float) -> pb.Plan:
         """Records a verdict that ends the attempt, and returns what should follow."""
         assert self.watch is not None
         lasted_s = self.journal.timeline.attempt_age_s(now)
-        result, plan = budget.charge(self.state, self.spec, verdict, self.watch.snapshot(now), lasted_s)
+        result, plan, repeats = budget.charge(self.state, self.spec, verdict, self.watch.snapshot(now), lasted_s)
         plan.blamed.extend(verdict.ranks[: reporting.MAX_EVIDENCE_RANKS])
-        self.record(verdict, result, now)
+        self.record(verdict, result, now, repeats)
         return plan
 
     def ban_kept_state(self, why: KeptPast.Ban.ValueType) -> None:
@@ -178,6 +189,7 @@ class Lifecycle:
     def restart_without_fault(self, now: float, *, known_to_be_down: bool = False) -> None:
         """It uses none of the job's restarts. Unless the members are `known_to_be_down`, one of them must answer."""
         self.state.short_attempts, self.state.may_still_train = 0, not known_to_be_down
+        self.state.ClearField("repeats")
         self._give_order(Trigger.INTERRUPTED, pb.SupervisorMessage(fence=pb.Fence()), plans.restart(), now)
 
     def stop_workers(self, plan: pb.Plan, signal_number: int, now: float) -> None:

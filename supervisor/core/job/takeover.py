@@ -117,15 +117,17 @@ class Takeover:
 
     def _take(self, state: JobState, now: float) -> None:
         life = self._life
-        # If we have run the job since this state was made, an operator may have given or released a hold.
-        our_hold_is_newer = self.deadline is None and life.attempt is not None and life.state.term > state.term
+        # If we have run the job since this state was made, an operator may have changed its hold or its budget.
+        ours_is_newer = self.deadline is None and life.attempt is not None and life.state.term > state.term
         same_attempt = life.state.start.id == state.start.id
         if state.version:
             self._take_settings(state, now)
-            if not our_hold_is_newer:
+            if not ours_is_newer:
                 life.held_until = now + state.hold_left_s if state.HasField("hold_left_s") else -math.inf
         else:  # An earlier release's greeting says nothing of these.
             state.short_attempts, state.spec_agent = life.state.short_attempts, life.state.spec_agent
+        if (ours_is_newer or not state.version) and life.state.HasField("budget"):
+            state.budget.CopyFrom(life.state.budget)
         state.stop_wanted |= life.state.stop_wanted
         self._highest_term, self._members_known = max(self._highest_term, state.term), len(state.members)
         life.out.term, life.has_own_attempt = 0, False

@@ -34,6 +34,15 @@ class Timeline:
     def attempt_age_s(self, now: float) -> float:
         return now + self.unix_offset - self._spans[-1].started_at
 
+    def trained_s(self, now: float) -> float | None:
+        """Since every rank of this attempt had been through a collective."""
+        span = self._spans[-1]
+        return now + self.unix_offset - span.training_at if span.HasField("training_at") else None
+
+    @property
+    def has_ever_trained(self) -> bool:
+        return any(span.HasField("training_at") for span in self._spans)
+
     def inherit(self, report: Report) -> None:
         """Adds what an earlier supervisor recorded, and changes nothing that we know."""
         self.started_at = min(self.started_at, report.started_at)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from nccl_supervisor.proto.v1.job_state_pb2 import KeptPast
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder
-from nccl_supervisor.proto.v1.observation_pb2 import RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Plan
+from nccl_supervisor.supervisor.core.diagnosis.signature import signature
+from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView
 from nccl_supervisor.supervisor.core.keeping import pace
 from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
-
-_MAX_FAULT_CHARACTERS = 400
 
 
 def close_attempt(
@@ -54,14 +53,7 @@ def _has_used_kept_state(attempt: Coordinator) -> bool:
 
 
 def _signature(incident: Incident) -> str:
-    """Empty for a fault that no state can have caused. An exception is the same on whichever rank it comes first."""
-    if incident.kind in (Incident.NODE, Incident.NETWORK, Incident.UNKNOWN):
-        return ""
-    culprit = next((seen for seen in incident.evidence.ranks if seen.rank in incident.ranks), RankObservation())
-    if culprit.look.HasField("error"):
-        error = culprit.look.error
-        facts = [error.type, error.site.line, error.site.file]
-    else:
-        site = culprit.dumped_site if culprit.HasField("exit") else culprit.look.site
-        facts = [incident.kind, culprit.rank, culprit.exit.status, site.line, site.file]
-    return " ".join(map(str, facts))[:_MAX_FAULT_CHARACTERS]
+    blamed = (
+        RankView(seen.rank, "", seen, seen.look) for seen in incident.evidence.ranks if seen.rank in incident.ranks
+    )
+    return signature(incident.kind, next(blamed, None))

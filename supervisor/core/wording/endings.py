@@ -47,25 +47,30 @@ def no_confirmation(names: Sequence[str]) -> str:
     return f"{plain(', '.join(names[:3]))} did not confirm that its workers have ended"
 
 
-def first_outcome(incident: Incident, spec: JobSpec, restarts: int) -> str:
+def first_outcome(incident: Incident, spec: JobSpec, restarts: int, max_restarts: int) -> str:
     """For any result that an incident can begin with."""
     match incident.result:
         case Incident.RESTARTING:
-            return f"restarting ({restarts} of {spec.max_restarts})"
+            return f"restarting ({restarts} of {max_restarts})"
         case Incident.TRAINING_WAS_OVER:
             returned = "every script had" if incident.action == Incident.NONE else "not every script is known to have"
             return f"ended the job without a restart; {returned} returned"
         case Incident.OUT_OF_REACH:
             return "nothing was ended or started, since those nodes may still be training"
         case Incident.NO_RESTART_LEFT:
-            return _no_restart_left(spec)
+            return _no_restart_left(spec, max_restarts)
+        case Incident.ASKED_NOT_TO_RESTART:
+            return "not restarted: the script has asked for that with its exit status (--no-restart-status)"
+        case Incident.TOO_MANY_REPEATS:
+            unused = count_text(max_restarts - restarts, "restart")
+            return f"not restarted: --max-repeats is {spec.max_repeats}, so the job ends with {unused} unused"
     return _NOTED[incident.kind]
 
 
-def restarted(spec: JobSpec, restarts: int, *, aborted: int, killed: int) -> str:
+def restarted(restarts: int, max_restarts: int, *, aborted: int, killed: int) -> str:
     how, count = ("aborted", aborted) if aborted else ("killed", killed)
     ended = f"{how} {count_text(count, 'rank')} and " if count else ""
-    return f"{ended}restarted ({restarts} of {spec.max_restarts})"
+    return f"{ended}restarted ({restarts} of {max_restarts})"
 
 
 def recovered(incident: Incident) -> str:
@@ -86,9 +91,11 @@ def _resumption(incident: Incident) -> str:
     return f"; {resumption_text(incident.resumption)}" if incident.HasField("resumption") else ""
 
 
-def _no_restart_left(spec: JobSpec) -> str:
+def _no_restart_left(spec: JobSpec, max_restarts: int) -> str:
     if spec.escorted:
         return "ended the workers; their launcher has no restart left"
+    if max_restarts != spec.max_restarts:
+        return f"no restart is left ({max_restarts} used)"
     if spec.max_restarts:
         return f"no restart is left (--max-restarts={spec.max_restarts})"
     return "not restarted: --max-restarts is 0. Raise it if the script resumes from a checkpoint."

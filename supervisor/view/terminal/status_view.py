@@ -75,6 +75,10 @@ def _notes(report: Report, summary: Summary) -> list[tuple[int, Line]]:
         notes.append((3, Line(keeping.line(report.keeping, live=summary.live))))
         if summary.live and (trouble := keeping.trouble_text(report.keeping)):
             notes.append((2, Line(trouble, "yellow")))
+    if summary.live and report.HasField("backoff_until"):
+        notes.append((1, Line(f"the back-off ends at {display.clock_text(report.backoff_until)}", "yellow")))
+    if summary.live and report.HasField("renewal_in_s"):
+        notes.append((7, Line(f"restarts are renewed after {duration_text(report.renewal_in_s)} more of health")))
     if summary.held_s:
         notes.append((3, Line(f"on hold for {duration_text(summary.held_s)} more", "yellow")))
     if last := summary.incident:

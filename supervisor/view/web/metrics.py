@@ -22,7 +22,10 @@ _CONDITIONS = [each for each in Condition if each != Condition.UNKNOWN]
 _GAUGES: dict[str, tuple[str, Callable[[Entry], float]]] = {
     "training": ("1 while collectives go on, no rank is broken and no wait is long.", lambda job: job.summary.training),
     "restarts_used": ("How many of --max-restarts are used.", lambda job: job.report.restarts),
-    "restarts_allowed": ("The job's --max-restarts.", lambda job: job.report.max_restarts),
+    "restarts_allowed": (
+        "The job's --max-restarts, plus those that were renewed.",
+        lambda job: job.report.max_restarts,
+    ),
     # Not counters: once a hang is found, the time since it began moves from the first to the second.
     "training_seconds": ("Time spent training.", lambda job: job.report.training_s),
     "lost_seconds": ("Time lost to faults.", lambda job: job.report.lost_s),

@@ -72,6 +72,7 @@ def _incident_message(report: Report, summary: Summary, incident: Incident) -> d
             "hint": incident.hint,
             "outcome": incident.outcome,
             "result": Incident.Result.Name(incident.result).lower(),
+            "repeats": incident.repeats,
             "at": round(incident.at, 6),
         },
     }

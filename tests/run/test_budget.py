@@ -1,0 +1,58 @@
+"""The budget's flags and its command, with real launchers."""
+
+import pytest
+
+from support.sandbox import BACKENDS
+
+UNTIL_TOLD = """
+n=$TORCHELASTIC_RESTART_COUNT; echo "up $n of $TORCHELASTIC_MAX_RESTARTS"
+until [ -e end-$n ]; do sleep 0.05; done; exit $(cat end-$n)
+"""
+
+
+def end(sandbox, attempt, status):
+    sandbox.script(str(status), "draft").rename(sandbox.folder / f"end-{attempt}")
+
+
+def test_a_raise_a_renewal_and_a_status_that_declines(sandbox):
+    job = sandbox.start("--renew-after=1s", "--no-restart-status=64, 78", "--no-python", "sh", "-c", UNTIL_TOLD)
+    job.wait_for_output("up 0 of 0")
+    assert sandbox.command("budget", "--max-restarts=1").stdout.endswith(" has 1 restart left.\n")
+
+    end(sandbox, 0, 1)
+    job.wait_for(lambda: "so it has 1 restart left again" in job.stderr, "the renewal")
+    end(sandbox, 1, 1)
+    job.wait_for_output("up 2 of 2")
+    end(sandbox, 2, 78)
+    assert [each["result"] for each in job.finish(78).acted_on][-1] == "asked_not_to_restart"
+
+
+REPEATS = """
+import os, sys
+from pathlib import Path
+import torch, torch.distributed as dist
+
+backend, bad_steps = sys.argv[1], set(map(int, sys.argv[2:]))
+os.environ.update(NCCL_HOSTID=os.environ["RANK"], NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
+dist.init_process_group(backend)
+saved, ones = Path("checkpoint.pt"), torch.ones(1, device="cuda" if backend == "nccl" else "cpu")
+first = torch.load(saved) if saved.exists() else 0
+for step in range(first, 20):
+    dist.all_reduce(ones)
+    if step % 4 == 0 and step > first and dist.get_rank() == 0:
+        torch.save(step, saved)
+    dist.all_reduce(ones)
+    ones.item()
+    if step in bad_steps and step > first and dist.get_rank() == 1:
+        raise ValueError("bad sample")
+dist.destroy_process_group()
+"""
+FLAGS = ["--nproc-per-node=2", "--max-restarts=9", "--max-backoff=0"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_bad_sample_after_a_checkpoint_ends_the_job_at_the_third_time(sandbox, backend):
+    job = sandbox.run(*FLAGS, "--max-repeats=3", sandbox.script(REPEATS), backend, 10, status=1)
+
+    assert [each["repeats"] for each in job.acted_on] == [1, 1, 3]
+    assert "failed: the same failure has come 3 times in a row with no progress between" in job.stderr
