@@ -64,7 +64,7 @@ def test_flags(typed, clean):
     assert parsed(typed) == parsed(clean)
 
 
-@pytest.mark.parametrize("form", ["{} ", "{}\r", "\t{} \r\n", '"{}"', "'{}'\r"])
+@pytest.mark.parametrize("form", ["{} ", "{}\r", "\t{} \r\n", '"{}"', "'{}'\r", "{}  # as last week"])
 def test_variables(environment, form):
     clean = {"NCCL_SUPERVISOR_JOB": "llama", "NCCL_SUPERVISOR_STANDBY": "gpu", "NCCL_SUPERVISOR_REPORT": "a b.json"}
     clean |= {"PET_STANDALONE": "1", "PET_TEE": "3", "PET_RDZV_ID": "x", "PET_MASTER_ADDR": "node-a", "PET_NNODES": ""}

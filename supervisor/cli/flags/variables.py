@@ -10,14 +10,16 @@ _OURS = ("NCCL_SUPERVISOR_", "PET_", "TORCH_ELASTIC_", "TORCHELASTIC_LOG_LINE_PR
 _WITH_SPACES = ("_TEMPLATE", "_FILTERS")  # Their spaces and quotes are meant.
 _TOKEN = "NCCL_SUPERVISOR_TOKEN"  # Likewise its quotes.
 _SECRET = (_TOKEN, "NCCL_SUPERVISOR_WEBHOOK")
+_COMMENT = re.compile(r"""\s#\s[^"']*$""")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 
 
 def tidy(environment: MutableMapping[str, str]) -> None:
-    """A file from Windows leaves a CR. `docker --env-file` leaves spaces, quotes and `~` too."""
+    """A file from Windows leaves a CR. `docker --env-file` leaves spaces, quotes, comments and `~` too."""
     for name in [name for name in environment if name.startswith(_OURS) and name != _TOKEN]:
         text = environment[name].rstrip("\r\n")
         if not name.endswith(_WITH_SPACES):
+            text = _COMMENT.sub("", text)
             quoted = _QUOTED.fullmatch(text.strip())
             text = (quoted[2] if quoted else text).strip()
         environment[name] = os.path.expanduser(text) if name.endswith(("_DIR", "_EXEC")) else text
