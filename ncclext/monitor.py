@@ -17,6 +17,7 @@ from nccl_supervisor.ncclext.backends import c10d
 from nccl_supervisor.ncclext.observe import errors, links
 from nccl_supervisor.ncclext.observe.ending import ScriptEnd
 from nccl_supervisor.ncclext.observe.observer import Observer
+from nccl_supervisor.ncclext.observe.saves import SaveWatch
 from nccl_supervisor.ncclext.runtime import current, poll_schedule, threads
 from nccl_supervisor.ncclext.runtime.abort import abort
 from nccl_supervisor.ncclext.runtime.channel import Channel, ClosedError
@@ -64,6 +65,7 @@ class Monitor:
         self._torch = c10d.Torch(place, self._warn)
         self.end = ScriptEnd(self._torch, channel.wake, self.close)
         self._observer = Observer(self._torch, self.end)
+        self._saves = SaveWatch(channel.wake)
         self._fence = Fence()
         self._running = threading.Lock()
         self._fence_by: float | None = None
@@ -161,6 +163,7 @@ class Monitor:
 
     def _greet(self) -> None:
         self._sent, self._last_words_on, self._blind_spots_sent = None, (False, False), []
+        self._saves.is_told = False
         self.channel.send({"thread_id": threading.get_native_id(), "pause_s": current.pause_left_s()})
 
     def _report(self, closing: bool) -> None:
@@ -168,6 +171,10 @@ class Monitor:
         if (blind_spots := self._observer.groups.blind_spots.found) != self._blind_spots_sent:
             self._blind_spots_sent = blind_spots
             self.channel.send({"blind_spots": blind_spots})
+        if beat != self._last_beat:
+            self._saves.look_at_main_thread()
+        if not self.channel.backed_up and (saves := self._saves.news()):
+            self.channel.send({"saves": saves})
         reason = (self.end.ended, self.end.error is not None)
         if closing or reason != self._last_words_on:
             self._last_words_on = reason

@@ -142,5 +142,9 @@ def kind_text(incident: Incident) -> str:
 def incident_text(incident: Incident) -> str:
     """The block that the log and `supervisor incidents` print."""
     head = f"attempt {incident.attempt}: {kind_text(incident)}: {incident.summary}"
-    lines = [head, *incident.details, *([f"hint: {incident.hint}"] if incident.hint else []), incident.outcome]
+    hint = [f"hint: {incident.hint}"] if incident.hint else []
+    # The last of a rank's files is its stderr, if that is kept. The launcher's own needs no mention in itself.
+    own = [file for file in incident.logs if file.rank == incident.logs[0].rank and not file.shared]
+    log = [f"output of rank {file.rank}: {file.node}:{file.path}" for file in own[-1:]]
+    lines = [head, *incident.details, *hint, *log, incident.outcome]
     return "\n  ".join(map(plain, lines))

@@ -10,6 +10,13 @@ ROUND_OF_LOOKS_S = 1.5
 STATUS_LOOK_S = 2.5
 CLIENT_CALL_S = 10.0  # A large job's supervisor is busiest when all its ranks wait.
 
+# A piece of a log file, which must come within CLIENT_CALL_S too.
+AGENT_LOG_READ_S = 4.0
+LOG_READ_S = 5.0
+
+# The runtime folder and its sockets, once they have been removed.
+MEND_FOLDER_EVERY_S = 0.2
+
 # A question to NCCL's RAS service.
 AGENT_RAS_S = 2.0
 RAS_ANSWER_S = 2.5

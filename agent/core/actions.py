@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskOrder
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder
+from nccl_supervisor.proto.v1.node_record_pb2 import ReadLogRequest
 from nccl_supervisor.proto.v1.pair_check_pb2 import PairOrder
 from nccl_supervisor.proto.v1.report_pb2 import Report
 
@@ -113,6 +114,13 @@ class Show:
 
 
 @dataclass(frozen=True)
+class ReadLog:
+    """For `supervisor logs`."""
+
+    request: ReadLogRequest
+
+
+@dataclass(frozen=True)
 class WriteReport:
     """For `--report`."""
 
@@ -142,6 +150,7 @@ Action = (
     | ObserveRanks
     | Send
     | Show
+    | ReadLog
     | WriteReport
     | Exit
 )

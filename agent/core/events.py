@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskAnswer
 from nccl_supervisor.proto.v1.keeping_pb2 import NodeKeeping
+from nccl_supervisor.proto.v1.node_record_pb2 import NodeRecord
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation, RasAnswer
 from nccl_supervisor.proto.v1.pair_check_pb2 import PairAnswer
 
@@ -45,6 +46,20 @@ class Looked:
     """The ranks have answered a look, or have had the time to."""
 
     look_id: int
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """What the node says of itself has changed."""
+
+    record: NodeRecord
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A log file has been read for the supervisor."""
+
+    message: pb.AgentMessage
 
 
 @dataclass(frozen=True)
@@ -144,6 +159,8 @@ Event = (
     | Resumed
     | Observed
     | Looked
+    | Recorded
+    | Answered
     | PairChecked
     | RasAnswered
     | KeptChanged

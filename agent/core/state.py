@@ -40,7 +40,7 @@ class NodeState:
     host_node: str = ""  # Whose launcher hosts the supervisor, if one does.
     supervisor_cannot_keep: bool = False  # It is of a release without kept state.
     supervisor_cannot_move: bool = False  # It is of a release in which kept state stays on its node.
-    about_kept_state: dict[str, pb.AgentMessage] = field(default_factory=dict)  # The last of each kind, to repeat.
+    to_repeat: dict[str, pb.AgentMessage] = field(default_factory=dict)  # On each new stream: the last of some kinds.
     needed_at: float = -math.inf  # When the workers last trained, or a stage was last under way.
     held_until: float = -math.inf
     paused_at: float = -math.inf  # When a rank was last seen paused.

@@ -37,9 +37,13 @@ def step(state: NodeState, event: events.Event, now: float) -> list[Action]:
             signed.MergeFrom(answer)
             return [_send(state, ras=signed)]
         case events.KeptChanged(kept):
-            return _tell_of_kept_state(state, kept=kept)
+            return _tell_and_repeat(state, kept=kept)
         case events.DiskAnswered(disk):
-            return _tell_of_kept_state(state, disk=disk)
+            return _tell_and_repeat(state, disk=disk)
+        case events.Recorded(record):
+            return _tell_and_repeat(state, record=record)
+        case events.Answered(message):
+            return [actions.Send(message)]
         case events.PairChecked(pair_answer):
             return [_send(state, pair_answer=pair_answer)]
         case events.Fenced():
@@ -86,6 +90,8 @@ def _obey(state: NodeState, message: pb.SupervisorMessage, now: float) -> list[A
     elif kind == "report":
         _keep_past(state, message.report)
         return [actions.WriteReport(message.report)]
+    elif kind == "read_log":
+        return [actions.ReadLog(message.read_log)]
     elif kind == "disk":
         return [actions.UseDisk(message.disk)]
     elif kind == "forget":
@@ -196,7 +202,7 @@ def _watch_alone(state: NodeState, seen: events.WaitsSeen, now: float) -> list[A
 
 def _greet(state: NodeState, now: float) -> list[Action]:
     greeting: list[Action] = [_send(state, hello=state.greeting(now))]
-    greeting += map(actions.Send, state.about_kept_state.values())  # Before a Leaving or Ready is acted on.
+    greeting += map(actions.Send, state.to_repeat.values())  # Before a Leaving or Ready is acted on.
     if state.leaving:
         greeting.append(_send(state, leaving=state.leaving))
     answer: list[Action] = [actions.Send(state.answer)] if state.answer else []
@@ -233,9 +239,9 @@ def _answer(state: NodeState, **body: Any) -> list[Action]:
     return [send]
 
 
-def _tell_of_kept_state(state: NodeState, **body: Any) -> list[Action]:
+def _tell_and_repeat(state: NodeState, **body: Any) -> list[Action]:
     send = _send(state, **body)
-    state.about_kept_state |= dict.fromkeys(body, send.message)
+    state.to_repeat |= dict.fromkeys(body, send.message)
     return [send]
 
 

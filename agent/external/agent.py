@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 from pathlib import Path
 
 from nccl_supervisor.agent.core.events import BecameReady
+from nccl_supervisor.agent.external import log_finding
 from nccl_supervisor.agent.external.arrivals import Arrival, Arrivals, offer_of
+from nccl_supervisor.agent.probes.health import GpuHealth
 from nccl_supervisor.agent.runtime.agent import Agent, Surroundings
 from nccl_supervisor.agent.runtime.attempt import Attempt
+from nccl_supervisor.agent.system import background, log_reading
 from nccl_supervisor.agent.workers.rank import Rank
 from nccl_supervisor.proto.text import ranks_text
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
@@ -25,6 +29,8 @@ class ExternalAgent(Agent):
         super().__init__(hello, surroundings)
         self._arrivals = Arrivals(socket, self._make_rank, self._note_arrivals, self._console)
         self._offer_due = False
+        self._health = GpuHealth(os.environ)
+        self._own_files = log_reading.own_files()
 
     def _take_job(self, hello: pb.Hello) -> None:
         super()._take_job(hello)
@@ -75,6 +81,17 @@ class ExternalAgent(Agent):
         for member in members:
             member.taken, attempt.ranks[member.rank.number] = True, member.rank
         self._admit_to_keeping(attempt)
+        self._recorder.run(self._record_seat(attempt))
+
+    async def _record_seat(self, attempt: Attempt) -> None:
+        pids = [rank.tree.pid if rank.tree.visible else 0 for _, rank in sorted(attempt.ranks.items())]
+        logs = await background.in_thread(lambda: log_finding.patterns(attempt.number, pids, self._own_files))
+        self._recorder.note_seat(attempt.number, attempt.start.first_rank, len(pids), logs)
+        await self._record_health()
+
+    async def _record_health(self) -> None:
+        """Only for the record. Whether the node trains is the other launcher's to say."""
+        self._recorder.note_health(await self._health.check())
 
     def _free_members(self) -> None:
         """Those that live on are offered again."""
@@ -90,6 +107,7 @@ class ExternalAgent(Agent):
         for member in self._members:
             member.tree.exits_with_0 = plan.state == Report.SUCCEEDED
             member.tree.ends_last = culprit_is_here and member.rank.number not in plan.blamed
+        self._recorder.run(self._record_health())
         await super()._fence(attempt)
 
     async def _tear_down(self, order: pb.Teardown, attempt: Attempt, gave_up: str = "") -> None:

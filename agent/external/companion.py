@@ -72,6 +72,12 @@ class Companion(ExternalAgent):
             with contextlib.suppress(OSError):
                 (os.killpg if number in _FROM_TERMINAL else os.kill)(self._process.pid, number)
 
+    def _tick(self, now: float) -> None:
+        super()._tick(now)
+        if self._surroundings.folder.exists():  # If it has been removed and made again, it lacks the socket.
+            with contextlib.suppress(OSError):
+                self._arrivals.listener.listen()
+
     def _command_ended(self, status: int, ended: asyncio.Event) -> None:
         if self._process and self._stopped_by == signal.SIGTERM == -status:
             with contextlib.suppress(OSError):  # A shell script dies of it, and would leave its launcher training.

@@ -39,10 +39,12 @@ class LaunchedAgent(Agent):
         self._contention = CpuContention()
         self._pair_tester = PairTester(launch, lambda answer: self._handle(PairChecked(answer)))
         self._state.hello.checks_pairs = True
+        self._recorder.record.log_folder = plain(str(logs.folder)) if logs.kept else ""
         self._checked_at = self._tended_at = 0.0
 
     async def is_fit(self) -> bool:
-        if reason := plain(unfitness(await self._health.check())):
+        self._recorder.note_health(checks := await self._health.check())
+        if reason := plain(unfitness(checks)):
             self._console.say(f"this node is unfit to train: {reason}. `supervisor doctor` shows more.")
             self._handle(MustLeave(pb.Leaving(reason=reason, unfit=True)))
         self._checked_at = self._clock.now()
@@ -89,6 +91,7 @@ class LaunchedAgent(Agent):
             self._slowed_by_standbys = self._contention.since_last_call(beside_standbys, now)
 
     async def _start(self, attempt: Attempt) -> None:
+        self._recorder.note_seat(attempt.number, attempt.start.first_rank, self._workers, self._logs.patterns)
         await self._pair_tester.close()
         # A spare may have waited for days since its last check.
         if self._clock.now() - self._checked_at > _HEALTH_HOLDS_S and not await self.is_fit():

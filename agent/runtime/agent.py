@@ -10,7 +10,7 @@ import asyncio
 import functools
 import gc
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,9 +24,11 @@ from nccl_supervisor.agent.probes.oom import OomDetector
 from nccl_supervisor.agent.runtime.attempt import Attempt
 from nccl_supervisor.agent.runtime.clock import TICK_S, Clock
 from nccl_supervisor.agent.runtime.console import Console
+from nccl_supervisor.agent.runtime.record import Recorder
 from nccl_supervisor.agent.runtime.uplink import Uplink
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
 from nccl_supervisor.agent.workers.recorder import RecorderDumps
+from nccl_supervisor.proto.redaction import Secrets
 from nccl_supervisor.proto.text import blind_spot_text, plain, ranks_text
 from nccl_supervisor.proto.tracing import trace
 from nccl_supervisor.proto.transport import Endpoint
@@ -51,6 +53,8 @@ class Surroundings:
     console: Console
     on_report: Callable[[Report], None]
     keeping: KeepSettings = field(default_factory=KeepSettings)
+    command: Sequence[str] = ()  # This process's.
+    secrets: Secrets = field(default_factory=Secrets)
 
 
 class Agent(abc.ABC):
@@ -116,6 +120,7 @@ class Agent(abc.ABC):
         # The serials begin above those of a sidecar that came before.
         self._state = NodeState(hello, connected_at=self._clock.now(), serial=time.monotonic_ns() // 1000)
         self._uplink = Uplink(self._surroundings.supervisor, self._handle)
+        self._recorder = Recorder(hello.node, self._surroundings.command, self._surroundings.secrets, self._handle)
         self._attempt: Attempt | None = None
         self._exit_status: int | None = None
 
@@ -128,6 +133,7 @@ class Agent(abc.ABC):
         return self._work is not None and not self._work.done()
 
     async def _serve_job(self, close: Callable[[], Coroutine[None, None, None]] | None = None) -> int:
+        self._recorder.start()
         uplink = asyncio.create_task(self._uplink.run())
         try:
             return await self._tick_until_exit()
@@ -175,6 +181,8 @@ class Agent(abc.ABC):
                 self._observe(whole=whole)
             case actions.Show(notice):
                 self._show(notice)
+            case actions.ReadLog(request):
+                self._recorder.serve(request)
             case actions.WriteReport(report):
                 self._surroundings.on_report(report)
             case actions.StartWorkers(number, start):
@@ -248,6 +256,8 @@ class Agent(abc.ABC):
 
     def _observe(self, only: Iterable[Rank] | None = None, *, whole: bool = False) -> None:
         if seen := [rank.observation(whole=whole) for rank in (self._ranks if only is None else only)]:
+            for each in seen:
+                self._recorder.hide_secrets(each)
             self._handle(events.Observed(seen, self._slowed_by_standbys))
 
     # Stages
@@ -273,6 +283,8 @@ class Agent(abc.ABC):
         if not gave_up:
             self._observe()
         self._keeper.end_attempt()
+        ends_job = bool(self._state.leaving) or self._state.hello.plan.state != Report.WAITING
+        await self._recorder.end_attempt(attempt.number, ends_job=ends_job)
         await self._get_ready(ready, survivors)
         self._handle(events.BecameReady(ready))
 
@@ -298,6 +310,8 @@ class Agent(abc.ABC):
         if not self._ranks_with_news:
             asyncio.get_running_loop().call_soon(self._observe_news)
         self._ranks_with_news.add(rank)
+        if rank.worker and rank.worker.connected and rank.tree.visible:
+            self._recorder.note_worker(rank.worker.pid)
         if rank.keeping.is_used and self._state.supervisor_cannot_keep:
             self._console.say_once("keep() keeps nothing, since the supervisor is of an earlier release. Upgrade it.")
         elif rank.keeping.is_used and self._surroundings.keeping.folder and self._state.supervisor_cannot_move:
@@ -311,6 +325,8 @@ class Agent(abc.ABC):
         self._observe(rank for rank in ranks if current.get(rank.number) is rank)
 
     def _show(self, notice: pb.Notice) -> None:
+        if notice.incident_at and self._attempt:
+            self._recorder.note_incident(notice, self._attempt.number)
         if notice.traceback and not self._printed_here(notice.traceback_rank):
             lines = notice.traceback.splitlines()
             self._console.write("".join(f"[rank{notice.traceback_rank}]: {plain(line)}\n" for line in lines).encode())

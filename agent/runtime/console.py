@@ -7,14 +7,18 @@ import os
 import select
 import threading
 from collections import deque
+from collections.abc import Callable
 
 _MAX_QUEUED_BYTES = 16 << 20
+_ROOMY_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 16
 
 
 class Console:
     """Writes to a descriptor from a thread. What the reader leaves beyond the limit is dropped and counted."""
 
     def __init__(self, fd: int) -> None:
+        self.on_say: Callable[[str], None] = lambda _: None
         self._fd = fd
         self._changed = threading.Condition()
         self._queue: deque[bytes] = deque()
@@ -22,7 +26,17 @@ class Console:
         self._said: set[str] = set()
         threading.Thread(target=self._drain, name=f"console-{fd}", daemon=True).start()
 
+    @property
+    def unwritten_bytes(self) -> int:
+        return self._queued
+
+    @property
+    def has_room(self) -> bool:
+        """For output that can wait elsewhere."""
+        return self._queued < _ROOMY_BYTES
+
     def say(self, text: str) -> None:
+        self.on_say(text)
         self.write(f"supervisor: {text}\n".encode(errors="backslashreplace"))
 
     def say_once(self, text: str, key: str = "") -> None:
@@ -30,9 +44,9 @@ class Console:
             self._said.add(key or text)
             self.say(text)
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes, *, had_room: bool = False) -> None:
         with self._changed:
-            if self._queued > _MAX_QUEUED_BYTES:
+            if self._queued > _MAX_QUEUED_BYTES and not had_room:
                 self._dropped += len(data)
                 return
             if self._dropped:
@@ -53,11 +67,13 @@ class Console:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue)
                 data = self._queue.popleft()
-            with contextlib.suppress(OSError):
-                write_all(self._fd, data)
-            with self._changed:
-                self._queued -= len(data)
-                self._changed.notify_all()
+            for start in range(0, len(data), _PIECE_BYTES):  # So that a slow reader is seen to read.
+                piece = data[start : start + _PIECE_BYTES]
+                with contextlib.suppress(OSError):
+                    write_all(self._fd, piece)
+                with self._changed:
+                    self._queued -= len(piece)
+                    self._changed.notify_all()
 
 
 def write_all(fd: int, data: bytes) -> None:

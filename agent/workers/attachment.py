@@ -38,6 +38,8 @@ class Attachment:
         self.blind_spots: list[BlindSpot] = []
         self.links: Links = {"ras_address": "", "retry_s": 0.0}  # As of its last look.
         self.usage: Usage | None = None  # Its own measure, until it has been used.
+        self.watches_saves = False
+        self.saved_at: float | None = None
         self.dump = b""
         self.dump_grew_at = 0.0
         self.open_connections = 0
@@ -108,6 +110,9 @@ class Attachment:
             self.blind_spots = [decode(BlindSpot, spot) for spot in message["blind_spots"]]
         elif "warning" in message:
             self._warn(message["warning"])
+        if "saves" in message:
+            self.watches_saves, age_s = True, message["saves"].get("since_last_s")
+            self.saved_at = None if age_s is None else now - age_s
         if "pause_s" in message:
             self._paused_until = now + message["pause_s"]
             self.moved_at = now

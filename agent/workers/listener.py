@@ -84,7 +84,8 @@ class WorkerListener:
     def listen(self) -> None:
         """Call before each attempt: a cleaner of temporary folders may have removed the socket."""
         if self._accepting is None or not self.path.exists():
-            self.close()
+            if self._accepting:
+                self._accepting.cancel()
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             listener = socket.socket(socket.AF_UNIX)
             listener.bind(str(self.path))

@@ -18,7 +18,7 @@ from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.agent.workers.process import Tree, catches
 from nccl_supervisor.ncclext.shared import reading
 from nccl_supervisor.ncclext.shared.messages import DUMP_SIGNAL, FOR_DUMPS, FOR_KEEPING, Usage
-from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, Look, RankObservation
+from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, Look, RankObservation, Saves
 
 _LAST_WORDS_S = 0.2
 _DUMP_S = 0.3
@@ -153,6 +153,8 @@ class Rank:
         ends = [at for at in (self._exited_at, worker.ended_at if worker else None) if at is not None]
         if ends:
             seen.ended_s = now - min(ends)
+        if worker and worker.watches_saves:
+            seen.saves.CopyFrom(Saves(since_last_s=None if worker.saved_at is None else now - worker.saved_at))
         if worker is None or self.unwatched:
             return seen
         seen.heartbeat.CopyFrom(worker.heartbeat)

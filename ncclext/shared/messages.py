@@ -273,6 +273,12 @@ class Recipe(GpuUse):
     started_at: float
 
 
+class Saves(TypedDict):
+    """The checkpoints that the script has been seen to write."""
+
+    since_last_s: float | None
+
+
 class WorkerMessage(TypedDict, total=False):
     """One line from a worker, with any of these keys."""
 
@@ -280,6 +286,7 @@ class WorkerMessage(TypedDict, total=False):
     heartbeat: Heartbeat
     look: Look
     links: Links
+    saves: Saves  # Once we watch for them, and after each.
     blind_spots: list[BlindSpot]  # All of them, whenever they change.
     pause_s: float  # How much longer expect_pause lasts.
     warning: str  # Beside `blind_spots` it only repeats them, for an agent that does not know them.

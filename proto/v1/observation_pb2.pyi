@@ -880,6 +880,26 @@ class RasAnswer(google.protobuf.message.Message):
 global___RasAnswer = RasAnswer
 
 @typing.final
+class Saves(google.protobuf.message.Message):
+    """The checkpoints that a worker has been seen to write."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_LAST_S_FIELD_NUMBER: builtins.int
+    since_last_s: builtins.float
+    """Time since the last one began. Unset if there has been none."""
+    def __init__(
+        self,
+        *,
+        since_last_s: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_since_last_s", b"_since_last_s", "since_last_s", b"since_last_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_since_last_s", b"_since_last_s", "since_last_s", b"since_last_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_since_last_s", b"_since_last_s"]) -> typing.Literal["since_last_s"] | None: ...
+
+global___Saves = Saves
+
+@typing.final
 class RankObservation(google.protobuf.message.Message):
     """All that a node knows of one rank."""
 
@@ -908,6 +928,7 @@ class RankObservation(google.protobuf.message.Message):
     LINK_RETRY_S_FIELD_NUMBER: builtins.int
     HAS_RAS_FIELD_NUMBER: builtins.int
     KEEPING_FIELD_NUMBER: builtins.int
+    SAVES_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     silent: builtins.bool
@@ -959,6 +980,10 @@ class RankObservation(google.protobuf.message.Message):
     def blind_spots(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlindSpot]: ...
     @property
     def keeping(self) -> nccl_supervisor.proto.v1.keeping_pb2.RankKeeping: ...
+    @property
+    def saves(self) -> global___Saves:
+        """Absent unless the worker watches for saves. Those of earlier releases do not."""
+
     def __init__(
         self,
         *,
@@ -985,9 +1010,10 @@ class RankObservation(google.protobuf.message.Message):
         link_retry_s: builtins.float = ...,
         has_ras: builtins.bool = ...,
         keeping: nccl_supervisor.proto.v1.keeping_pb2.RankKeeping | None = ...,
+        saves: global___Saves | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "keeping", b"keeping", "look", b"look"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "blind_spots", b"blind_spots", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "found_by_group", b"found_by_group", "has_ras", b"has_ras", "heartbeat", b"heartbeat", "keeping", b"keeping", "link_retry_s", b"link_retry_s", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "signalled", b"signalled", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "keeping", b"keeping", "look", b"look", "saves", b"saves"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "blind_spots", b"blind_spots", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "found_by_group", b"found_by_group", "has_ras", b"has_ras", "heartbeat", b"heartbeat", "keeping", b"keeping", "link_retry_s", b"link_retry_s", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "saves", b"saves", "signalled", b"signalled", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ended_s", b"_ended_s"]) -> typing.Literal["ended_s"] | None: ...
 
 global___RankObservation = RankObservation

@@ -14,6 +14,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import nccl_supervisor.proto.v1.keeping_pb2
+import nccl_supervisor.proto.v1.node_record_pb2
 import nccl_supervisor.proto.v1.observation_pb2
 import nccl_supervisor.proto.v1.pair_check_pb2
 import sys
@@ -147,6 +148,12 @@ class Report(google.protobuf.message.Message):
     LAST_ATTEMPT_FIELD_NUMBER: builtins.int
     KEEPING_FIELD_NUMBER: builtins.int
     STALLED_S_FIELD_NUMBER: builtins.int
+    SCRIPT_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    PROBABLY_REPEATED_S_FIELD_NUMBER: builtins.int
+    GPU_HOURS_FIELD_NUMBER: builtins.int
+    LOST_GPU_HOURS_FIELD_NUMBER: builtins.int
+    LAST_OUTPUT_FIELD_NUMBER: builtins.int
     version: builtins.int
     """Of this format: 1."""
     job: builtins.str
@@ -195,6 +202,13 @@ class Report(google.protobuf.message.Message):
     """The workers are being ended, and no attempt will follow."""
     stalled_s: builtins.float
     """For how long every rank has been blocked, once that has been reported as a stall. Otherwise 0."""
+    script: builtins.str
+    """The script's name without its folder and extension, if it is known."""
+    probably_repeated_s: builtins.float
+    """The sum of the incidents' `probably_repeated_s`. It is part of `training_s`, and not of `lost_s`."""
+    gpu_hours: builtins.float
+    """For the job's whole time, and the sum of the incidents' `lost_gpu_hours`. Both are 0 without GPUs."""
+    lost_gpu_hours: builtins.float
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]: ...
     @property
@@ -218,6 +232,14 @@ class Report(google.protobuf.message.Message):
     @property
     def keeping(self) -> nccl_supervisor.proto.v1.keeping_pb2.Keeping:
         """Set if the script calls keep()."""
+
+    @property
+    def nodes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.node_record_pb2.NodeRecord]:
+        """Every node that has had a rank or is connected, unless its agent is of an earlier release."""
+
+    @property
+    def last_output(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.node_record_pb2.LogTail]:
+        """What rank 0 wrote last, once the job has ended."""
 
     def __init__(
         self,
@@ -253,9 +275,15 @@ class Report(google.protobuf.message.Message):
         last_attempt: builtins.bool = ...,
         keeping: nccl_supervisor.proto.v1.keeping_pb2.Keeping | None = ...,
         stalled_s: builtins.float = ...,
+        script: builtins.str = ...,
+        nodes: collections.abc.Iterable[nccl_supervisor.proto.v1.node_record_pb2.NodeRecord] | None = ...,
+        probably_repeated_s: builtins.float = ...,
+        gpu_hours: builtins.float = ...,
+        lost_gpu_hours: builtins.float = ...,
+        last_output: collections.abc.Iterable[nccl_supervisor.proto.v1.node_record_pb2.LogTail] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_backoff_until", b"_backoff_until", "_exit_status", b"_exit_status", "_renewal_in_s", b"_renewal_in_s", "backoff_until", b"backoff_until", "exit_status", b"exit_status", "keeping", b"keeping", "renewal_in_s", b"renewal_in_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_backoff_until", b"_backoff_until", "_exit_status", b"_exit_status", "_renewal_in_s", b"_renewal_in_s", "attempt", b"attempt", "attempts", b"attempts", "backoff_until", b"backoff_until", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "keeping", b"keeping", "last_attempt", b"last_attempt", "longest_wait_s", b"longest_wait_s", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "ranks", b"ranks", "renewal_in_s", b"renewal_in_s", "restarts", b"restarts", "spares", b"spares", "stalled_s", b"stalled_s", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_backoff_until", b"_backoff_until", "_exit_status", b"_exit_status", "_renewal_in_s", b"_renewal_in_s", "attempt", b"attempt", "attempts", b"attempts", "backoff_until", b"backoff_until", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "gpu_hours", b"gpu_hours", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "keeping", b"keeping", "last_attempt", b"last_attempt", "last_output", b"last_output", "longest_wait_s", b"longest_wait_s", "lost_gpu_hours", b"lost_gpu_hours", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "nodes", b"nodes", "probably_repeated_s", b"probably_repeated_s", "ranks", b"ranks", "renewal_in_s", b"renewal_in_s", "restarts", b"restarts", "script", b"script", "spares", b"spares", "stalled_s", b"stalled_s", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_backoff_until", b"_backoff_until"]) -> typing.Literal["backoff_until"] | None: ...
     @typing.overload
@@ -303,6 +331,7 @@ class AttemptSpan(google.protobuf.message.Message):
     TRAINING_AT_FIELD_NUMBER: builtins.int
     ENDED_AT_FIELD_NUMBER: builtins.int
     STOOD_S_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     started_at: builtins.float
     training_at: builtins.float
@@ -311,6 +340,8 @@ class AttemptSpan(google.protobuf.message.Message):
     """When its fault began, or else when it was told to end."""
     stood_s: builtins.float
     """Time between `training_at` and `ended_at` that went to a reported stall or a debugger."""
+    gpus: builtins.int
+    """One for each rank that had a GPU."""
     def __init__(
         self,
         *,
@@ -319,9 +350,10 @@ class AttemptSpan(google.protobuf.message.Message):
         training_at: builtins.float | None = ...,
         ended_at: builtins.float | None = ...,
         stood_s: builtins.float = ...,
+        gpus: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_training_at", b"_training_at", "ended_at", b"ended_at", "training_at", b"training_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_training_at", b"_training_at", "attempt", b"attempt", "ended_at", b"ended_at", "started_at", b"started_at", "stood_s", b"stood_s", "training_at", b"training_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_training_at", b"_training_at", "attempt", b"attempt", "ended_at", b"ended_at", "gpus", b"gpus", "started_at", b"started_at", "stood_s", b"stood_s", "training_at", b"training_at"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
     @typing.overload
@@ -557,6 +589,10 @@ class Incident(google.protobuf.message.Message):
     REPEATS_FIELD_NUMBER: builtins.int
     RESUMPTION_FIELD_NUMBER: builtins.int
     PAIR_CHECK_FIELD_NUMBER: builtins.int
+    LOGS_FIELD_NUMBER: builtins.int
+    PROBABLY_REPEATED_S_FIELD_NUMBER: builtins.int
+    NO_SAVE_SEEN_FIELD_NUMBER: builtins.int
+    LOST_GPU_HOURS_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     kind: global___Incident.Kind.ValueType
     action: global___Incident.Action.ValueType
@@ -581,6 +617,12 @@ class Incident(google.protobuf.message.Message):
     result: global___Incident.Result.ValueType
     repeats: builtins.int
     """How often in a row this failure has come with no progress between, from 1. 0 for one that does not count."""
+    probably_repeated_s: builtins.float
+    """If the script does not call keep(): how long it had trained since its last save, when the fault began."""
+    no_save_seen: builtins.bool
+    """No save was seen in the attempt, so that time runs from its first collective."""
+    lost_gpu_hours: builtins.float
+    """`lost_s` and `probably_repeated_s`, times the attempt's GPUs."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks at fault, in order. Empty if the evidence names none."""
@@ -602,6 +644,10 @@ class Incident(google.protobuf.message.Message):
     @property
     def pair_check(self) -> nccl_supervisor.proto.v1.pair_check_pb2.PairCheck:
         """Set for a `network` incident of several nodes, once the next attempt is due. It can fill in `ranks`."""
+
+    @property
+    def logs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.node_record_pb2.LogFile]:
+        """The files with the output of the first few ranks at fault, or of rank 0 if none is."""
 
     def __init__(
         self,
@@ -625,9 +671,13 @@ class Incident(google.protobuf.message.Message):
         repeats: builtins.int = ...,
         resumption: nccl_supervisor.proto.v1.keeping_pb2.Resumption | None = ...,
         pair_check: nccl_supervisor.proto.v1.pair_check_pb2.PairCheck | None = ...,
+        logs: collections.abc.Iterable[nccl_supervisor.proto.v1.node_record_pb2.LogFile] | None = ...,
+        probably_repeated_s: builtins.float = ...,
+        no_save_seen: builtins.bool = ...,
+        lost_gpu_hours: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "pair_check", b"pair_check", "phases", b"phases", "recovery_s", b"recovery_s", "resumption", b"resumption"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "lost_s", b"lost_s", "outcome", b"outcome", "pair_check", b"pair_check", "phases", b"phases", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "repeats", b"repeats", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "logs", b"logs", "lost_gpu_hours", b"lost_gpu_hours", "lost_s", b"lost_s", "no_save_seen", b"no_save_seen", "outcome", b"outcome", "pair_check", b"pair_check", "phases", b"phases", "probably_repeated_s", b"probably_repeated_s", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "repeats", b"repeats", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_s", b"_recovery_s"]) -> typing.Literal["recovery_s"] | None: ...
 
 global___Incident = Incident
@@ -691,6 +741,7 @@ class Evidence(google.protobuf.message.Message):
     RAS_FIELD_NUMBER: builtins.int
     PAIRS_FIELD_NUMBER: builtins.int
     INFINIBAND_PORTS_FIELD_NUMBER: builtins.int
+    OUTPUT_FIELD_NUMBER: builtins.int
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.observation_pb2.RankObservation]:
         """The ranks at fault first, then a sample of the others. Old incidents lose theirs when room runs out."""
@@ -707,6 +758,10 @@ class Evidence(google.protobuf.message.Message):
     def infiniband_ports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.pair_check_pb2.InfinibandPort]:
         """At most 64: those of the bad nodes, or else of the nodes whose pairs did not pass."""
 
+    @property
+    def output(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.node_record_pb2.LogTail]:
+        """The ends of the incident's `logs`, and of rank 0's."""
+
     def __init__(
         self,
         *,
@@ -714,8 +769,9 @@ class Evidence(google.protobuf.message.Message):
         ras: nccl_supervisor.proto.v1.observation_pb2.RasAnswer | None = ...,
         pairs: collections.abc.Iterable[nccl_supervisor.proto.v1.pair_check_pb2.PairResult] | None = ...,
         infiniband_ports: collections.abc.Iterable[nccl_supervisor.proto.v1.pair_check_pb2.InfinibandPort] | None = ...,
+        output: collections.abc.Iterable[nccl_supervisor.proto.v1.node_record_pb2.LogTail] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ras", b"ras"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["infiniband_ports", b"infiniband_ports", "pairs", b"pairs", "ranks", b"ranks", "ras", b"ras"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["infiniband_ports", b"infiniband_ports", "output", b"output", "pairs", b"pairs", "ranks", b"ranks", "ras", b"ras"]) -> None: ...
 
 global___Evidence = Evidence

@@ -2,6 +2,7 @@
 """Client and server classes corresponding to protobuf-defined services."""
 import grpc
 
+from nccl_supervisor.proto.v1 import node_record_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_node__record__pb2
 from nccl_supervisor.proto.v1 import supervisor_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2
 
 
@@ -33,6 +34,16 @@ class SupervisorStub(object):
                 '/nccl_supervisor.v1.Supervisor/Control',
                 request_serializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlRequest.SerializeToString,
                 response_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlResponse.FromString,
+                )
+        self.ListJobs = channel.unary_unary(
+                '/nccl_supervisor.v1.Supervisor/ListJobs',
+                request_serializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ListJobsResponse.FromString,
+                )
+        self.ReadLog = channel.unary_unary(
+                '/nccl_supervisor.v1.Supervisor/ReadLog',
+                request_serializer=nccl__supervisor_dot_proto_dot_v1_dot_node__record__pb2.ReadLogRequest.SerializeToString,
+                response_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_node__record__pb2.LogPiece.FromString,
                 )
 
 
@@ -68,6 +79,20 @@ class SupervisorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListJobs(self, request, context):
+        """The jobs that are running and, from a daemon, those in its history. It costs the workers nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadLog(self, request, context):
+        """A piece of a log file of a running job. NOT_FOUND without such a job, or if that rank's node is not connected.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SupervisorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -90,6 +115,16 @@ def add_SupervisorServicer_to_server(servicer, server):
                     servicer.Control,
                     request_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlRequest.FromString,
                     response_serializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ListJobsRequest.FromString,
+                    response_serializer=nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'ReadLog': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadLog,
+                    request_deserializer=nccl__supervisor_dot_proto_dot_v1_dot_node__record__pb2.ReadLogRequest.FromString,
+                    response_serializer=nccl__supervisor_dot_proto_dot_v1_dot_node__record__pb2.LogPiece.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -166,5 +201,39 @@ class Supervisor(object):
         return grpc.experimental.unary_unary(request, target, '/nccl_supervisor.v1.Supervisor/Control',
             nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlRequest.SerializeToString,
             nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ControlResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/nccl_supervisor.v1.Supervisor/ListJobs',
+            nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ListJobsRequest.SerializeToString,
+            nccl__supervisor_dot_proto_dot_v1_dot_supervisor__pb2.ListJobsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReadLog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/nccl_supervisor.v1.Supervisor/ReadLog',
+            nccl__supervisor_dot_proto_dot_v1_dot_node__record__pb2.ReadLogRequest.SerializeToString,
+            nccl__supervisor_dot_proto_dot_v1_dot_node__record__pb2.LogPiece.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

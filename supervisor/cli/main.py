@@ -12,12 +12,15 @@ import click
 from nccl_supervisor.agent.launched.launch import LaunchError
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.supervisor.cli.commands.agent import agent
+from nccl_supervisor.supervisor.cli.commands.bundle import bundle
 from nccl_supervisor.supervisor.cli.commands.collectives import collectives
 from nccl_supervisor.supervisor.cli.commands.completion import completion
 from nccl_supervisor.supervisor.cli.commands.control import budget, drain, hold, restart, stop
 from nccl_supervisor.supervisor.cli.commands.doctor import doctor
 from nccl_supervisor.supervisor.cli.commands.export import export
 from nccl_supervisor.supervisor.cli.commands.incidents import incidents
+from nccl_supervisor.supervisor.cli.commands.jobs import jobs
+from nccl_supervisor.supervisor.cli.commands.logs import logs
 from nccl_supervisor.supervisor.cli.commands.run import run
 from nccl_supervisor.supervisor.cli.commands.serve import serve
 from nccl_supervisor.supervisor.cli.commands.stacks import stacks
@@ -30,7 +33,7 @@ USAGE_STATUS = 2
 @click.group(
     commands=[
         *(run, agent, serve),
-        *(status, incidents, stacks, collectives),
+        *(jobs, status, incidents, logs, bundle, stacks, collectives),
         *(restart, stop, hold, drain, budget),
         *(doctor, export, completion),
     ],

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import time
 import traceback
 from collections.abc import Callable
 
 from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.tracing import trace
+from nccl_supervisor.proto.v1.node_record_pb2 import LogPiece, ReadLogRequest
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, Inspection, StateCopy, SupervisorMessage
 from nccl_supervisor.supervisor.core.events import Event, LookWanted, Lost, RefusedError, Save, Tick
@@ -17,6 +19,7 @@ from nccl_supervisor.supervisor.core.job.job import Job
 from nccl_supervisor.supervisor.server import inspection
 
 _MAX_QUEUED = 256
+_MAX_LOG_READS = 32
 _RETRY_S = 0.5
 
 
@@ -54,6 +57,8 @@ class JobHost:
         self._looked = asyncio.Event()
         self._taken_over = asyncio.Event()
         self._has_warned = False
+        self._log_reads: dict[tuple[str, int], asyncio.Future[LogPiece]] = {}  # By agent and id.
+        self._log_read_ids = itertools.count(1)
         self.spec = hello.job
         self.outboxes: dict[str, Outbox] = {}
         self.deserted_at = self._loop.time()  # When its last stream ended.
@@ -138,6 +143,25 @@ class JobHost:
         watch = self._job.watch
         ranks = inspection.chosen(watch.snapshot(self._loop.time())) if watch else []
         return Inspection(job=self.spec.name, id=self.spec.id, attempt=self._job.attempt or 0, ranks=ranks)
+
+    async def read_log(self, request: ReadLogRequest) -> LogPiece | None:
+        """None if the node cannot be asked, or does not answer."""
+        agent = self._job.agent_of(request.attempt, request.rank)
+        # So many at once would fill the agent's outbox, and cost it its stream.
+        if agent not in self.outboxes or len(self._log_reads) >= _MAX_LOG_READS:
+            return None
+        request.id, request.job = next(self._log_read_ids), ""
+        answer = self._log_reads[agent, request.id] = self._loop.create_future()
+        self.outboxes[agent].put(SupervisorMessage(read_log=request))
+        try:
+            await asyncio.wait([answer], timeout=timeouts.LOG_READ_S)
+        finally:
+            del self._log_reads[agent, request.id]
+        return answer.result() if answer.done() else None
+
+    def take_log_piece(self, agent: str, piece: LogPiece) -> None:
+        if (answer := self._log_reads.get((agent, piece.id))) and not answer.done():
+            answer.set_result(piece)
 
     def close(self) -> None:
         if self._timer:

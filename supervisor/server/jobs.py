@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, StateCopy
+from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobEntry, StateCopy
 from nccl_supervisor.supervisor.core.events import RefusedError, Save
 from nccl_supervisor.supervisor.core.job import admission, takeover
 from nccl_supervisor.supervisor.server.host import JobHost
+from nccl_supervisor.supervisor.server.listing import entry_of
 from nccl_supervisor.supervisor.server.storage.history import History, HistoryError
 from nccl_supervisor.supervisor.server.storage.saver import Saver
 
 MAX_JOBS = 256
 
 _HISTORY_S = 1.0
+_HISTORY_FOR_READERS_S = 5.0  # An agent's greeting cannot wait so long.
 # A job that has ended is forgotten. If its agents return, the history tells them how it ended.
 _DESERTED_S = 600.0
 
@@ -35,6 +36,7 @@ class Jobs:
         self.saver: Saver[Save] = Saver(lambda save: history.save(save.report, save.state), warn)
         self.listeners: list[Callable[[Report], None]] = []  # Each is given every report that the core publishes.
         self.address = ""  # What `--supervisor` takes to reach a daemon, once it listens.
+        self.history_troubles: list[str] = []  # As of the last read. Each has had a line in the log.
         self._history = history
         self._warn = warn
         self._only = only
@@ -48,7 +50,23 @@ class Jobs:
         return sorted(hosts, key=lambda host: not host.has_only_spares) if job else hosts
 
     async def past(self, job: str) -> Report | None:
-        return await self._read_history(self._history.latest, job)
+        return await self._read_history(lambda: self._history.latest(job), _HISTORY_FOR_READERS_S)
+
+    async def listing(self, described: int) -> list[JobEntry]:
+        """The newest first. An embedded supervisor has only its own job to show."""
+        running = {}
+        for host in self.named(""):
+            running[host.spec.id] = entry = entry_of(host.report(), running=True)
+            entry.deserted |= not host.outboxes or host.has_only_spares
+        past = None
+        if self._only is None:
+            most = described and described + len(running)  # The history has those too.
+            past = await self._read_history(lambda: self._history.listing(most), _HISTORY_FOR_READERS_S)
+        jobs = [*running.values(), *(job for job in past or () if job.id not in running)]
+        return sorted(jobs, key=lambda job: -job.started_at)
+
+    async def check_history(self) -> None:
+        await self._read_history(lambda: None, _HISTORY_FOR_READERS_S)
 
     async def flush(self) -> None:
         """Waits until the history has what was published so far, unless the disk is slow."""
@@ -68,7 +86,7 @@ class Jobs:
             )
         saved: tuple[Report, StateCopy | None] | None = None
         if hello.joined and spec.id not in self._hosts:
-            saved = await self._read_history(self._history.latest_with_state, spec.id)
+            saved = await self._read_history(lambda: self._history.latest_with_state(spec.id), _HISTORY_S)
         if hello.joined and spec.id in self._hosts:
             return self._hosts[spec.id]
         namesake = next((host for host in reversed(self.named(spec.name)) if host.takes_new_nodes), None)
@@ -103,14 +121,23 @@ class Jobs:
             self._logged[report.id] = news
             self._warn(plain(f"job {report.job}: {news}"))
 
-    async def _read_history(self, read: Callable[[str], _T | None], job: str) -> _T | None:
-        def read_after_saves() -> _T | None:
+    async def _read_history(self, read: Callable[[], _T | None], timeout_s: float) -> _T | None:
+        def read_after_saves() -> tuple[_T | None, list[str]]:
             self.saver.flush(_HISTORY_S / 2)
-            return read(job)
+            try:
+                return read(), self._history.troubles()
+            except HistoryError as error:
+                return None, list(dict.fromkeys([str(error), *self._history.troubles()]))
 
-        with contextlib.suppress(HistoryError, asyncio.TimeoutError):
-            return await asyncio.wait_for(asyncio.to_thread(read_after_saves), _HISTORY_S)
-        return None
+        try:
+            found, troubles = await asyncio.wait_for(asyncio.to_thread(read_after_saves), timeout_s)
+        except asyncio.TimeoutError:
+            found, troubles = None, [f"cannot read the history in {self._history.path}: the disk does not answer"]
+        for trouble in troubles:
+            if trouble not in self.history_troubles:
+                self._warn(plain(f"{trouble}. Running jobs go on."))
+        self.history_troubles = troubles
+        return found
 
     def _forget_deserted(self) -> None:
         now = asyncio.get_running_loop().time()

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from nccl_supervisor.proto.transport import MAX_MESSAGE_BYTES, MAX_RESTARTS
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.node_record_pb2 import LogPiece, ReadLogRequest
 from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorServicer
 from nccl_supervisor.supervisor.core.events import Heard, Ordered, RefusedError
 from nccl_supervisor.supervisor.server.host import Outbox
@@ -47,8 +48,11 @@ class Service(SupervisorServicer):
         if not request.without_look:
             await asyncio.gather(*(host.look(deep=False) for host in hosts))
         reports = [host.report() for host in hosts]
-        if request.or_past and not reports and (past := await self._jobs.past(request.job)):
-            return pb.GetStatusResponse(jobs=[past], past=True)
+        if request.or_past and not reports:
+            past = await self._jobs.past(request.job)
+            return pb.GetStatusResponse(
+                jobs=[past] if past else [], past=bool(past), history_troubles=self._jobs.history_troubles
+            )
         response = pb.GetStatusResponse(jobs=reports)
         if response.ByteSize() > MAX_MESSAGE_BYTES:  # Each job's evidence can still be had by its name.
             for incident in (incident for report in response.jobs for incident in report.incidents):
@@ -79,6 +83,20 @@ class Service(SupervisorServicer):
         await self._jobs.flush()  # An order that we have confirmed must outlive this process.
         return pb.ControlResponse()
 
+    async def ListJobs(self, request: pb.ListJobsRequest, context: Any) -> pb.ListJobsResponse:
+        await self._authenticate(context)
+        jobs = await self._jobs.listing(request.described)
+        return pb.ListJobsResponse(jobs=jobs, history_troubles=self._jobs.history_troubles)
+
+    async def ReadLog(self, request: ReadLogRequest, context: Any) -> LogPiece:
+        await self._authenticate(context)
+        hosts = self._jobs.named(request.job) if request.job else []
+        if not hosts:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "no such job is running")
+        if (piece := await hosts[-1].read_log(request)) is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the node that had this rank does not answer")
+        return piece or LogPiece()
+
     async def _authenticate(self, context: Any) -> None:
         if context.peer().startswith("unix:"):  # The socket's folder lets in its owner alone.
             return
@@ -98,7 +116,10 @@ class Service(SupervisorServicer):
                 if host is None:
                     host, agent = await self._jobs.host_for(message.hello), message.hello.agent_id
                     host.attach(agent, outbox)
-                host.handle(Heard(agent, message))
+                if message.HasField("log_piece"):
+                    host.take_log_piece(agent, message.log_piece)
+                else:
+                    host.handle(Heard(agent, message))
         except RefusedError as refusal:
             return grpc.StatusCode.FAILED_PRECONDITION, str(refusal)
         except DecodeError:

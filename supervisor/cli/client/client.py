@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,11 @@ from nccl_supervisor.proto.text import HOW_TO_SHARE_TOKEN, plain
 from nccl_supervisor.proto.timeouts import CLIENT_CALL_S
 from nccl_supervisor.proto.transport import Endpoint
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.node_record_pb2 import LogPiece, ReadLogRequest
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.supervisor.cli.client import local_jobs
+from nccl_supervisor.supervisor.cli.client import local_jobs, names
 from nccl_supervisor.supervisor.cli.flags import rendezvous, trust, values
+from nccl_supervisor.supervisor.server.listing import entry_of
 from nccl_supervisor.supervisor.server.storage import history
 
 
@@ -40,29 +43,61 @@ class Client:
         flag = f"{shlex.quote(f'--supervisor={self._given}')} " if self._given else ""
         self.how_to_start = f"Start one with: supervisor run {flag}train.py"
         self.no_job_text = f"No job is running {self.where}. {self.how_to_start}"
-        # Told of a supervisor that does not answer, when others may.
-        self.warn: Callable[[str], None] = lambda text: click.echo(f"supervisor: {plain(text)}", err=True)
+        # Told, once, of a supervisor or a history that cannot be read when others may.
+        self.warn: Callable[[str], None] = functools.cache(_say)
         self._homes: dict[str, Endpoint] = {}  # By job id.
+        self._history = None if self._given else history.History(history.default_folder())
+        self._troubles: dict[str, None] = {}  # Of any history, in order, until they are told.
+        self._meanings: dict[str, pb.JobEntry | None] = {}  # Of what was typed, if no running job has that name.
 
     def running(self, job: str, *, look: bool = True) -> list[Report]:
-        reports = {}
-        for endpoint, response in self._ask("GetStatus", pb.GetStatusRequest, job, without_look=not look):
-            for report in response.jobs:
-                reports[report.id] = report
-                self._homes.setdefault(report.id, endpoint)
-        return sorted(reports.values(), key=lambda report: report.started_at)
+        """The oldest first. Only a whole name, or none, can mean several."""
+        reports = self._running(job, look=look)
+        if job and not reports:
+            meant = self._meanings[job] = names.meant(plain(job), self.known())
+            return self._running(meant.id, look=look) if meant and meant.running else []
+        # A job whose launchers were killed lingers on a daemon, beside the one that was submitted in its place.
+        return (_reachable(reports) or reports) if job else reports
 
     def past(self, job: str) -> Report | None:
-        """The newest, from a daemon's history or from this user's."""
-        answers = self._ask("GetStatus", pb.GetStatusRequest, job, or_past=True)
+        """The newest, from a daemon's history or from this user's. Call it after `running`."""
+        meant = self._meanings.get(job)
+        answers = self._ask("GetStatus", pb.GetStatusRequest, meant.id if meant else job, or_past=True)
         found = [report for _, response in answers for report in response.jobs]
-        try:
-            if not self._given and (own := history.History(history.default_folder()).latest(plain(job))):
-                found.append(own)
-        except history.HistoryError as error:
-            if not found:
-                raise click.ClickException(str(error)) from None
+        self._note_troubles(answers)
+        if self._history:
+            try:
+                found += filter(None, [self._history.latest(meant.id if meant else plain(job))])
+            except history.HistoryError as error:
+                self._troubles = {str(error): None} | self._troubles
+            self._troubles |= dict.fromkeys(self._history.troubles())
+        self.tell_of_history(found=bool(found))
         return max(found, key=lambda report: report.started_at, default=None)
+
+    def report(self, job: str) -> tuple[Report, bool]:
+        """That of one job, and whether it is running. With no name: the one that runs, or else the last."""
+        if reports := self.running(job, look=False):
+            return self._one_of(job, reports), True
+        if past := self.past(job):
+            return past, False
+        raise self.unknown_job(job) if job else click.UsageError(f"no job has run {self.where}. {self.how_to_start}")
+
+    def known(self, *, described: int = 0) -> list[pb.JobEntry]:
+        """Running and past jobs, the newest first. So many of the past ones come with their outcome and cost."""
+        found = self._listed_by_supervisors(described)
+        if self._history:
+            found += self._history.listing(described and described + sum(job.running for job in found))
+            self._troubles |= dict.fromkeys(self._history.troubles())
+        found.sort(key=lambda job: (job.running, job.described, job.updated_at))  # Of two copies, the last counts.
+        return sorted({job.id: job for job in found}.values(), key=lambda job: -job.started_at)
+
+    def tell_of_history(self, *, found: bool) -> None:
+        """What could not be read may be what was asked for, so without a find it is an error."""
+        troubles, self._troubles = list(self._troubles), {}
+        if troubles and not found:
+            raise click.ClickException(troubles[0])
+        for trouble in troubles:
+            self.warn(trouble)
 
     def ending(self, job_id: str) -> Report | None:
         """The last report of a job that has ended, if one can be found."""
@@ -73,18 +108,12 @@ class Client:
         found = self.past(job_id)
         return found if found and found.HasField("exit_status") else None
 
-    def past_names(self) -> list[str]:
-        with contextlib.suppress(history.HistoryError):
-            return [] if self._given else history.History(history.default_folder()).names()
-        return []
-
     def inspections(self, job: str) -> list[pb.Inspection]:
-        found = (each for _, response in self._ask("Inspect", pb.InspectRequest, job) for each in response.jobs)
-        distinct = list({each.id: each for each in found}.values())
+        wanted = [report.id for report in self.running(job, look=False)] if job else [""]
+        answers = [answer for each in wanted for answer in self._ask("Inspect", pb.InspectRequest, each)]
+        distinct = list({each.id: each for _, response in answers for each in response.jobs}.values())
         if job and not distinct:
-            raise click.UsageError(
-                f"no job named {job} is running {self.where}. `supervisor incidents` has the evidence of past faults."
-            )
+            raise click.UsageError(f"{self._not_running(job)} `supervisor incidents` has the evidence of past faults.")
         return distinct
 
     def inspections_with_reports(self, job: str) -> list[tuple[pb.Inspection, Report]]:
@@ -93,22 +122,60 @@ class Client:
         reports = {(each.id, each.attempt): each for each in self.running(job)} if inspections else {}
         return [(each, reports.get((each.id, each.attempt), Report())) for each in inspections]
 
-    def control(self, job: str, request: pb.ControlRequest) -> Report:
-        reports = self.running(job)
-        self.expect_one(job, reports)
-        request.job = reports[0].id
-        self._call("Control", [(self._homes[request.job], request)], strict=True)
-        return reports[0]
+    def one_running(self, job: str) -> Report:
+        if not (reports := self.running(job, look=False)):
+            raise click.UsageError(self._not_running(job))
+        return self._one_of(job, reports)
 
-    def expect_one(self, job: str, found: Sequence[Report | pb.Inspection]) -> None:
-        if not found:
-            raise click.UsageError(f"no job {f'named {job} ' * bool(job)}is running {self.where}.")
-        if len(found) > 1:
-            choices = ", ".join(f"{each.job} ({each.id})" for each in found[:8])
-            raise click.UsageError(f"several jobs are running. Give the name or id of one: {choices}")
+    def control(self, job: str, request: pb.ControlRequest) -> Report:
+        report = self.one_running(job)
+        request.job = report.id
+        self._call("Control", [(self._homes[report.id], request)], strict=True)
+        return report
+
+    def read_log(self, request: ReadLogRequest) -> LogPiece:
+        """Of a job that `running` has found."""
+        [(_, piece)] = self._call("ReadLog", [(self._homes[request.job], request)], strict=True)
+        assert isinstance(piece, LogPiece)
+        return piece
 
     def unknown_job(self, job: str) -> click.UsageError:
-        return click.UsageError(f"no job named {job} is known {self.where}. `supervisor status` lists those that run.")
+        return click.UsageError(f"no job named {job} is known {self.where}. `supervisor jobs` lists those that are.")
+
+    def _running(self, job: str, *, look: bool) -> list[Report]:
+        reports = {}
+        for endpoint, response in self._ask("GetStatus", pb.GetStatusRequest, job, without_look=not look):
+            for report in response.jobs:
+                reports[report.id] = report
+                self._homes.setdefault(report.id, endpoint)
+        return sorted(reports.values(), key=lambda report: report.started_at)
+
+    def _one_of(self, job: str, reports: list[Report]) -> Report:
+        reports = _reachable(reports) or reports
+        if len(reports) > 1 and not job:
+            choices = ", ".join(f"{each.job} ({each.id})" for each in reports[:8])
+            raise click.UsageError(f"several jobs are running. Give the name or id of one: {choices}")
+        return reports[-1]
+
+    def _not_running(self, job: str) -> str:
+        past = f" Job {meant.job} is in the history." if (meant := self._meanings.get(job)) else ""
+        return f"no job {f'named {job} ' * bool(job)}is running {self.where}.{past}"
+
+    def _listed_by_supervisors(self, described: int) -> list[pb.JobEntry]:
+        sources = self._sources()
+        # A daemon that a job of this machine points to has other people's jobs too, and a prefix must not mean those.
+        requests = [(each.endpoint, pb.ListJobsRequest(described=described)) for each in sources if not each.only]
+        answers = self._call("ListJobs", requests, strict=bool(self._given)) if requests else []
+        self._note_troubles(answers)
+        found = [job for _, response in answers if response for job in response.jobs]
+        if any(each.only for each in sources) or any(response is None for _, response in answers):
+            found += [entry_of(report, running=True) for report in self._running("", look=False)]
+        return found
+
+    def _note_troubles(self, answers: list[tuple[Endpoint, Any]]) -> None:
+        self._troubles |= {
+            trouble: None for _, response in answers if response for trouble in response.history_troubles
+        }
 
     def _sources(self) -> list[_Source]:
         if self._given:
@@ -149,7 +216,10 @@ class Client:
                 try:
                     responses.append((endpoint, call.result()))
                 except grpc.RpcError:
-                    self._complain(endpoint, call.code().name, call.details(), strict=strict)
+                    if method == "ListJobs" and call.code() == grpc.StatusCode.UNIMPLEMENTED:
+                        responses.append((endpoint, None))  # It is of an earlier release.
+                    else:
+                        self._complain(endpoint, call.code().name, call.details(), strict=strict)
         return responses
 
     def _complain(self, endpoint: Endpoint, code: str, details: str, *, strict: bool) -> None:
@@ -168,3 +238,11 @@ class Client:
 def _token_trouble(endpoint: Endpoint) -> str:
     where = f"the supervisor at {endpoint.target}"
     return f"{where} has another token" if endpoint.token else f"no token was given, and {where} needs one"
+
+
+def _say(text: str) -> None:
+    click.echo(f"supervisor: {plain(text)}", err=True)
+
+
+def _reachable(reports: list[Report]) -> list[Report]:
+    return [report for report in reports if not entry_of(report, running=True).deserted]

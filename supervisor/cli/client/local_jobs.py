@@ -11,10 +11,12 @@ import shutil
 import stat
 import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import click
+
+from nccl_supervisor.proto.timeouts import MEND_FOLDER_EVERY_S
 
 _VARIABLE = "NCCL_SUPERVISOR_RUNTIME_DIR"
 _SOCKET = "api.sock"
@@ -42,27 +44,57 @@ def address(folder: Path) -> str:
     return f"unix:{urllib.parse.quote(str(folder / _SOCKET))}"
 
 
-@contextlib.contextmanager
-def job_folder(name: str, pointer: Pointer | None) -> Iterator[Path]:
-    folder = root() / name
-    try:
-        _make_root()
-        _remove_stale()
-        folder.mkdir(mode=0o700)
-        lock = os.open(folder, os.O_RDONLY)
-        if pointer:
-            (folder / _POINTER).write_text(json.dumps(dataclasses.asdict(pointer)))
-    except OSError as error:
-        raise click.UsageError(
-            f"cannot use {folder.parent}: {error.strerror}. Set {_VARIABLE} to another folder."
-        ) from None
-    with contextlib.suppress(OSError):
-        fcntl.flock(lock, fcntl.LOCK_EX)  # It also keeps systemd's cleaner of /tmp away.
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        os.close(lock)
+class JobFolder:
+    """The folder of one launcher or daemon, and the lock that shows it to be in use."""
+
+    def __init__(self, name: str, pointer: Pointer | None) -> None:
+        self.path = root() / name
+        self._pointer = pointer
+        self._lock = -1
+
+    def __enter__(self) -> JobFolder:
+        try:
+            _make_root()
+            _remove_stale()
+            self._make()
+        except OSError as error:
+            raise click.UsageError(
+                f"cannot use {self.path.parent}: {error.strerror}. Set {_VARIABLE} to another folder."
+            ) from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        os.close(self._lock)
+
+    async def keep_in_place(self, say_once: Callable[[str], None]) -> None:
+        """A cleaner of /tmp may remove it, and `supervisor status` would then find no job."""
+        import asyncio  # The commands that only look for jobs should not pay for it.
+
+        while True:
+            await asyncio.sleep(MEND_FOLDER_EVERY_S)
+            try:
+                if not self._is_whole():
+                    _make_root()
+                    self._make()
+            except OSError as error:
+                say_once(f"cannot make {self.path} again: {error.strerror}. Commands on this machine will not find us.")
+
+    def _is_whole(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            is_ours = os.path.samestat(self.path.stat(), os.fstat(self._lock))
+            return is_ours and (self._pointer is None or (self.path / _POINTER).exists())
+        return False
+
+    def _make(self) -> None:
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        lock, self._lock = self._lock, os.open(self.path, os.O_RDONLY)
+        if lock >= 0:
+            os.close(lock)
+        with contextlib.suppress(OSError):
+            fcntl.flock(self._lock, fcntl.LOCK_EX)  # It also keeps systemd's cleaner of /tmp away.
+        if self._pointer:
+            (self.path / _POINTER).write_text(json.dumps(dataclasses.asdict(self._pointer)))
 
 
 def addresses() -> list[str]:

@@ -102,8 +102,9 @@ def _job_spec(flags: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
     if flags["supervisor"] and not (flags["job"] or run_id):
         raise click.UsageError("a supervisor tells the nodes of a job by its name. Give them all the same --job.")
     # A sidecar's successor must come to the same name.
+    script = Path(program).stem
     spec = job_flags.job_spec(
-        flags, job_id, run_id or (f"{Path(program).stem}-{job_id[:4]}" if command else socket.gethostname())
+        flags, job_id, run_id or (f"{script}-{job_id[:4]}" if command else socket.gethostname()), script
     )
     spec.escorted, spec.min_nodes, spec.max_nodes = True, 1, MAX_NODES
     return spec

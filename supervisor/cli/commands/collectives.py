@@ -57,13 +57,11 @@ def collectives(job: str, last: int | None, trace_file: Path | None, in_json: bo
     elif not found:
         click.echo(client.no_job_text)
     elif not trace_file:
-        display.show(display.paragraphs(_lines(inspection, last or 5) for inspection in found))
+        display.show(display.paragraphs(lines(inspection, last or 5) for inspection in found))
 
 
 def _write_trace(client: Client, job: str, path: Path, last: int | None) -> Inspection:
-    found = client.inspections_with_reports(job)
-    client.expect_one(job, [inspection for inspection, _ in found])
-    [(inspection, report)] = found
+    [(inspection, report)] = client.inspections_with_reports(client.one_running(job).id)
     timeline = trace.document(inspection, {each.rank: each.node for each in report.ranks}, last)
     try:
         path.write_text(json.dumps(timeline))
@@ -106,7 +104,7 @@ def document(inspection: Inspection, last: int | None) -> dict[str, Any]:
     return {"job": inspection.job, "attempt": inspection.attempt, "ranks": ranks}
 
 
-def _lines(inspection: Inspection, last: int) -> list[Line]:
+def lines(inspection: Inspection, last: int) -> list[Line]:
     head = [Line(f"job {inspection.job}: attempt {inspection.attempt}", "bold")]
     groups = {(g.backend, g.name, str(g.members)): g for seen in inspection.ranks for g in seen.look.groups}
     if not groups:

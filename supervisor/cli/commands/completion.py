@@ -45,7 +45,6 @@ def _names(context: click.Context, typed: str, *, past: bool) -> list[str]:
     with contextlib.suppress(click.ClickException):
         client = Client(context.params)
         client.warn = lambda _: None
-        names.update(report.job for report in client.running(""))
-        names.update(client.past_names() if past else ())
+        names.update(job.job for job in client.known() if past or job.running)
     # Bash inserts a name as it is, and would run one such as `$(command)`.
     return sorted(name for name in names if name.startswith(typed) and shlex.quote(name) == name)

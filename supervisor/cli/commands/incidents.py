@@ -70,14 +70,18 @@ def lines(
     elif len(numbered) > _ALL_UP_TO and not every:
         blocks += [_repeats(numbered), _list(numbered)]
         numbered = numbered[-1:]
-    return display.paragraphs([*blocks, *(incident_view.lines(*each, full=full) for each in numbered)])
+    return display.paragraphs([*blocks, *(incident_view.lines(*each, full=full, job=report.job) for each in numbered)])
+
+
+def _lost_s(incident: Incident) -> float:
+    return incident.lost_s + incident.probably_repeated_s
 
 
 def _repeats(numbered: Sequence[tuple[int, Incident]]) -> list[Line]:
     """A rank that fails again and again points to its node."""
     alike = defaultdict(list)
     for number, incident in numbered:
-        alike[kind_text(incident), ranges_text(incident.ranks, most=2) or "-"].append((number, incident.lost_s))
+        alike[kind_text(incident), ranges_text(incident.ranks, most=2) or "-"].append((number, _lost_s(incident)))
     commonest = sorted(alike.items(), key=lambda item: -len(item[1]))[:_MAX_REPEATS]
     rows = [
         [str(len(found)), *key, duration_text(sum(s for _, s in found)), ranges_text((n for n, _ in found), most=6)]
@@ -91,7 +95,7 @@ def _list(numbered: Sequence[tuple[int, Incident]]) -> list[Line]:
     # The first is often the one that explains the rest.
     listed = [numbered[0], *numbered[1:][-(_MAX_LISTED - 1) :]]
     rows = [
-        ([str(number), display.clock_text(each.at), kind_text(each), duration_text(each.lost_s), each.summary], "")
+        ([str(number), display.clock_text(each.at), kind_text(each), duration_text(_lost_s(each)), each.summary], "")
         for number, each in listed
     ]
     table = display.table(("#", "when", "kind", "lost", "summary"), rows)

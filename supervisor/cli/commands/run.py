@@ -69,7 +69,9 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> None:
     from nccl_supervisor.supervisor.cli.launch.launcher import Launcher
 
     with Launcher(setup) as launcher:
-        logs = Logs(launch, launcher.surroundings.folder, launcher.stdout, launcher.stderr)
+        logs = Logs(launch, spec.name, launcher.surroundings.folder, launcher.stdout, launcher.stderr)
+        if logs.kept:
+            launcher.keep_log_in(logs.folder)
         opening = [_opening(spec, launch), *setup.whereabouts, *([f"logs in {logs.folder}"] if logs.kept else [])]
         agent = LaunchedAgent(launch, logs, setup.hello, launcher.surroundings)
         status = launcher.run(agent, stop_signals, [*remarks, "; ".join(opening)])
@@ -105,7 +107,7 @@ def _job_spec(flags: Mapping[str, Any], script: str, meeting: rendezvous.Meeting
     made_up = (
         f"job-{meeting.supervisor.port}" if meeting.supervisor and meeting.max_nodes > 1 else f"{stem}-{job_id[:4]}"
     )
-    spec = job_flags.job_spec(flags, job_id, run_id or made_up)
+    spec = job_flags.job_spec(flags, job_id, run_id or made_up, stem)
     spec.min_nodes, spec.max_nodes = meeting.min_nodes, meeting.max_nodes
     spec.join_timeout_s, spec.last_call_s = meeting.join_timeout_s, meeting.last_call_s
     budget.add_to(spec, flags)

@@ -61,18 +61,22 @@ def serve(listen: str, state_dir: str | None, **flags: Any) -> None:
     log_level.write_to(log.say)
     jobs = Jobs(past, log.say, log_reports=True)
 
-    async def run(folder: Path) -> int:
+    async def run(folder: local_jobs.JobFolder) -> int:
         stopped: asyncio.Queue[int] = asyncio.Queue()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopped.put_nowait, number)
-        async with monitors.running(jobs, log.say), serving(jobs, local_jobs.address(folder), port, grace_s=0) as bound:
+        local = local_jobs.address(folder.path)
+        async with monitors.running(jobs, log.say), serving(jobs, local, port, grace_s=0) as bound:
             everywhere = address.host in ("::", "0.0.0.0")
             jobs.address = str(HostPort(socket.gethostname() if everywhere else address.host, bound))
             secured = " with TLS" if port.tls_key_and_chain else ""
             log.say(f"listening on {HostPort(address.host, bound)}{secured}; history in {past.path}")
-            return 128 + await stopped.get()
+            chores = asyncio.gather(folder.keep_in_place(log.say_once), jobs.check_history())
+            signalled = await stopped.get()
+            chores.cancel()
+            return 128 + signalled
 
-    with local_jobs.job_folder(new_id(), None) as folder:
+    with local_jobs.JobFolder(new_id(), None) as folder:
         try:
             status = asyncio.new_event_loop().run_until_complete(run(folder))
         except ListenError as error:

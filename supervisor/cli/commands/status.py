@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import click
@@ -61,7 +60,9 @@ def status(job: str, watch: bool, interval_s: float | None, in_json: bool, **fla
 
 def _print_no_job(client: Client) -> None:
     click.echo(client.no_job_text)
-    with contextlib.suppress(click.ClickException):
+    try:
         if last := client.past(""):
             which, how = status_view.heading(last, summarize(last, supervised=False))
-            display.show([Line(f"The last one was {which.text}"), how])
+            display.show([Line(f"The last one was {which.text}"), how, Line("  more: supervisor jobs", "dim")])
+    except click.ClickException as error:
+        client.warn(error.format_message())

@@ -81,7 +81,7 @@ def survive_warnings() -> None:
         signal.signal(number, lambda *_: None)
 
 
-def job_spec(flags: Mapping[str, Any], job_id: str, default_name: str) -> JobSpec:
+def job_spec(flags: Mapping[str, Any], job_id: str, default_name: str, script: str) -> JobSpec:
     hang_s, busy_s = flags["hang_timeout"], flags["busy_timeout"]
     if hang_s and busy_s and busy_s < hang_s:
         raise click.UsageError(
@@ -94,6 +94,7 @@ def job_spec(flags: Mapping[str, Any], job_id: str, default_name: str) -> JobSpe
     return JobSpec(
         id=job_id,
         name=name,
+        script=plain(script)[-MAX_NAME:],
         hang_timeout_s=hang_s,
         busy_timeout_s=busy_s,
         stall_timeout_s=flags["stall_timeout"],

@@ -32,6 +32,7 @@ class ObservedRanks:
         self.changed = False  # In a way that the report shows. The reader resets it.
         self.keeping: dict[int, RankKeeping] = {}  # Of the ranks that have any.
         self.keeping_changed = False  # The reader resets it.
+        self.saved_at: float | None = None  # When any rank last began to write a checkpoint.
         self.held_until = -math.inf
         self._serials: dict[int, int] = {}
         self._look_serials: dict[int, int] = {}
@@ -128,6 +129,8 @@ class ObservedRanks:
         else:
             self.keeping.pop(rank, None)
         self.keeping_changed |= bool(self.keeping)
+        if seen.saves.HasField("since_last_s"):
+            self.saved_at = max(now - seen.saves.since_last_s, -math.inf if self.saved_at is None else self.saved_at)
         if _is_paused(seen, look):
             self._untimed_at[rank] = now
         _set_member(self.waiting, rank, heartbeat.seems_waiting and not seen.silent)

@@ -73,6 +73,10 @@ class Job:
     def stop_wanted(self) -> bool:
         return self._life.state.stop_wanted
 
+    def agent_of(self, attempt: int, rank: int) -> str:
+        """Empty if no node's record tells."""
+        return self._life.journal.records.agent_of(attempt, rank)
+
     def check_fit(self, hello: pb.Hello) -> None:
         """Raises RefusedError if that node cannot join."""
         if hello.agent_id not in self._life.roster.nodes:
@@ -119,6 +123,7 @@ class Job:
             version=REPORT_VERSION,
             job=life.spec.name,
             id=life.spec.id,
+            script=life.spec.script,
             state=state,
             attempt=life.state.attempt,
             restarts=life.state.restarts,
@@ -140,7 +145,12 @@ class Job:
             plan = life.state.plan
             report.exit_status, report.ending = plan.exit_status, plan.text
             report.ending_cause, report.ending_reason = plan.cause, plan.reason
+            report.last_output.extend(life.journal.last_output)
+        if ranks:
+            members = (node.agent for node in life.roster.members)
+            life.journal.timeline.note_gpus(life.journal.records.gpus(members, ranks))
         life.journal.timeline.add_to(report, life.journal.incidents, now)
+        life.journal.records.add_to(report)
         if ranks:
             reporting.add_ranks(report, ranks, diagnosis, life.killed)
             reporting.add_unwatched_groups(report, ranks)
@@ -215,6 +225,12 @@ class Job:
             life.kept[agent] = message.kept
             if life.watch and (message.kept.holdings or message.kept.done_order):
                 life.watch.observed.keeping_changed = True
+        elif kind == "record":
+            life.journal.records.hear(agent, message.record)
+            self._publisher.report_is_stale = True
+        elif kind == "output":
+            life.journal.note_output(message.output)
+            self._publisher.report_is_stale = True
         elif kind == "disk":
             self._keep_dir.hear(agent, message.disk, now)
         elif kind == "pair_answer":

@@ -6,11 +6,14 @@ from collections.abc import Callable, Hashable
 
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.proto.v1.keeping_pb2 import Resumption
+from nccl_supervisor.proto.v1.node_record_pb2 import LogTail, Output
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Notice, Plan, Ready
+from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job import reporting
+from nccl_supervisor.supervisor.core.job.records import MAX_LOGGED_RANKS, Records
 from nccl_supervisor.supervisor.core.job.timeline import Timeline
 from nccl_supervisor.supervisor.core.wording import budget as budget_words
 from nccl_supervisor.supervisor.core.wording import endings, job_log
@@ -35,6 +38,8 @@ class Journal:
         self.incidents: list[Incident] = []
         self.changes = 0  # That this supervisor has made, and that should be published at once.
         self.timeline = Timeline(now, unix_time)
+        self.records = Records()
+        self.last_output: list[LogTail] = []
         self._spec = spec
         self._max_restarts = max_restarts
 
@@ -75,6 +80,7 @@ class Journal:
             evidence=reporting.evidence(snapshot, verdict.ranks),
             at=now + self.timeline.unix_offset,
             repeats=repeats,
+            logs=self.records.files(attempt, verdict.ranks[:MAX_LOGGED_RANKS] or [0]),
         )
         if repeats >= _REPEATS_TOLD_FROM:
             incident.details.insert(0, budget_words.repeats(repeats, self._spec))
@@ -82,13 +88,22 @@ class Journal:
         self.incidents.append(incident)
         self.changes += 1
         reporting.make_room(self.incidents)
-        notice = Notice(text=job_log.incident(incident, self._spec))
+        notice = Notice(text=job_log.incident(incident, self._spec), incident_at=incident.at)
+        notice.output_ranks.extend(dict.fromkeys([*verdict.ranks[:MAX_LOGGED_RANKS], 0]))
         if result != Incident.NOTED:
             self.timeline.open_incident(incident, watch.onset(now), now)
+            self._note_unsaved_work(incident, watch.observed)
+            notice.ends_attempt = result != Incident.OUT_OF_REACH
             culprit = snapshot.ranks[verdict.ranks[0]] if verdict.ranks else None
             if culprit and culprit.look and culprit.look.HasField("error"):
                 notice.traceback, notice.traceback_rank = culprit.look.error.traceback, culprit.rank
         return notice
+
+    def note_output(self, output: Output) -> None:
+        if not output.incident_at:
+            self.last_output = reporting.with_newer_tails([], output.tails)
+        elif incident := next((each for each in reversed(self.incidents) if each.at == output.incident_at), None):
+            reporting.add_output(incident, output.tails)
 
     def note_teardown(self, answers: list[Ready], ordered_at: float, now: float) -> None:
         if (incident := self.timeline.incident) and not incident.phases.HasField("kill_s"):
@@ -130,6 +145,7 @@ class Journal:
         if (incident := self.fault_of(attempt - 1)) and not incident.HasField("resumption"):
             incident.resumption.CopyFrom(resumption)
             incident.lost_s += resumption.repeated_s
+            incident.probably_repeated_s, incident.no_save_seen = 0.0, False
             incident.outcome = endings.resumed(incident)
             self.changes += 1
 
@@ -164,6 +180,7 @@ class Journal:
         if report.id != self._spec.id:
             return
         self.timeline.inherit(report)
+        self.records.inherit(report)
         known = {incident.at: incident for incident in self.incidents}
         theirs = {incident.at for incident in report.incidents}
         only_ours = {_fault(incident): incident for incident in self.incidents if incident.at not in theirs}
@@ -188,6 +205,14 @@ class Journal:
             self._plan_restart(incident, restarts)
         if incident.attempt < attempt:
             self.note_restart(restarts, killed=0)
+
+    def _note_unsaved_work(self, incident: Incident, ranks: ObservedRanks) -> None:
+        """With keep(), the next attempt tells us what it repeats."""
+        is_watched = any(seen.HasField("saves") for seen in ranks.seen.values())
+        was_training = incident.action != Incident.NONE and incident.result != Incident.TRAINING_WAS_OVER
+        if is_watched and was_training and not ranks.keeping:
+            incident.probably_repeated_s = self.timeline.trained_since(ranks.saved_at)
+            incident.no_save_seen = ranks.saved_at is None
 
     def _plan_restart(self, incident: Incident, restarts: int) -> None:
         incident.action, incident.result = Incident.RESTART, Incident.RESTARTING
@@ -216,7 +241,7 @@ def _fault(incident: Incident) -> Hashable:
 
 def _merge(own: Incident, other: Incident) -> None:
     """Keeps the later of two copies of one incident, and the evidence of either."""
-    fuller = max(own.evidence, other.evidence, key=lambda each: (bool(each.ranks), bool(each.pairs)))
+    fuller = max(own.evidence, other.evidence, key=lambda each: (bool(each.ranks), bool(each.pairs), len(each.output)))
     evidence = fuller.SerializeToString()
     if _progress(other) > _progress(own):
         own.CopyFrom(other)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nccl_supervisor.proto.text import blind_spot_text
+from nccl_supervisor.proto.v1.node_record_pb2 import LogTail
 from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, Look, RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Evidence, Incident, RankStatus, Report, UnwatchedGroups
 from nccl_supervisor.supervisor.core.diagnosis.diagnose import Diagnosis
@@ -17,6 +18,8 @@ MAX_INCIDENTS = 1000
 MAX_EVIDENCE_RANKS = 16
 MAX_WITH_EVIDENCE = 16  # The last incidents. Every change of state copies and writes all that is kept.
 MAX_EVIDENCE_BYTES = 4 << 20  # For all of a job's incidents together.
+_MAX_TAILS = 8
+_MAX_TAIL_BYTES = 16 << 10
 _MAX_WAITS_FOR = 16
 _MAX_BLIND_SPOTS = 8
 _MAX_BLIND_GROUPS = 8
@@ -119,6 +122,24 @@ def evidence(snapshot: Snapshot, blamed: Sequence[int]) -> Evidence:
     ranks = dict.fromkeys([*blamed[: MAX_EVIDENCE_RANKS // 2], *sorted(by_line.values()), *others, *blamed])
     kept = [observation(snapshot.ranks[rank]) for rank in itertools.islice(ranks, MAX_EVIDENCE_RANKS)]
     return Evidence(ranks=kept, ras=snapshot.ras.answer if snapshot.ras else None)
+
+
+def with_newer_tails(known: Iterable[LogTail], newer: Iterable[LogTail]) -> list[LogTail]:
+    fitting = (tail for tail in newer if tail.ByteSize() <= _MAX_TAIL_BYTES)
+    by_file = {(tail.file.node, tail.file.path): tail for tail in (*known, *fitting)}
+    return [LogTail.FromString(tail.SerializeToString()) for tail in list(by_file.values())[:_MAX_TAILS]]
+
+
+def add_output(incident: Incident, tails: Sequence[LogTail]) -> None:
+    if not incident.logs:  # Another launcher's files may have been found only now.
+        incident.logs.extend(tail.file for tail in tails if tail.file.rank in (incident.ranks or [0]))
+    marks = {(tail.file.node, tail.file.path): tail.file.mark for tail in tails}
+    for file in incident.logs:
+        if (file.node, file.path) in marks:
+            file.mark = marks[file.node, file.path]
+    kept = with_newer_tails(incident.evidence.output, tails)
+    del incident.evidence.output[:]
+    incident.evidence.output.extend(kept)
 
 
 def make_room(incidents: list[Incident]) -> None:

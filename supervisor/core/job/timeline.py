@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -82,6 +83,15 @@ class Timeline:
         self._close_incident(now)
         return True
 
+    def note_gpus(self, count: int) -> None:
+        self._spans[-1].gpus = max(self._spans[-1].gpus, count)
+
+    def trained_since(self, saved_at: float | None) -> float:
+        """How long the attempt that has just ended trained after that moment, or in all."""
+        span = self._spans[-1]
+        since = span.training_at if saved_at is None else max(span.training_at, saved_at + self.unix_offset)
+        return max(span.ended_at - since, 0.0) if span.HasField("training_at") else 0.0
+
     def end_attempt(self, at: float) -> None:
         at, self.all_lost_at = at if self.all_lost_at is None else min(at, self.all_lost_at), None
         if self._spans and not (span := self._spans[-1]).HasField("ended_at"):
@@ -121,10 +131,26 @@ class Timeline:
         in_all_spans_s = self._dropped_training_s + _training_s(self._spans, report.updated_at - unseen_s)
         report.training_s = max(in_all_spans_s - _repeated_s(incidents), 0.0)
         report.lost_s = sum(incident.lost_s for incident in incidents) + (0.0 if self.incident else unseen_s)
+        report.probably_repeated_s = sum(incident.probably_repeated_s for incident in incidents)
+        _add_gpu_hours(report)
 
     def _close_incident(self, at: float) -> None:
         if self.incident:
             self.incident.lost_s, self.incident = at - self._began_at + self.incident.resumption.repeated_s, None
+
+
+def _add_gpu_hours(report: Report) -> None:
+    """An attempt's GPUs count until the next begins. Those of the first span count for all the time before it."""
+    gpus = {span.attempt: span.gpus for span in report.attempts}
+    if not any(gpus.values()):
+        return
+    starts = [report.started_at, *(span.started_at for span in report.attempts[1:]), report.updated_at]
+    lengths_s = (max(end - start, 0.0) for start, end in itertools.pairwise(starts))
+    report.gpu_hours = sum(span.gpus * seconds for span, seconds in zip(report.attempts, lengths_s, strict=True)) / 3600
+    for incident in report.incidents:
+        count = gpus.get(incident.attempt, report.attempts[0].gpus)
+        incident.lost_gpu_hours = count * (incident.lost_s + incident.probably_repeated_s) / 3600
+    report.lost_gpu_hours = sum(incident.lost_gpu_hours for incident in report.incidents)
 
 
 def _repeated_s(incidents: Iterable[Incident]) -> float:

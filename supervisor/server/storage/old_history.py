@@ -17,9 +17,14 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.proto.v1.supervisor_pb2 import JobEntry
 
 _SCHEMA_VERSION = 1
 _READS = 10
+# SQLite lets any column hold a value of any type.
+_START = "(CASE WHEN typeof(started_at) IN ('real', 'integer') THEN started_at END)"
+_REPORT = "(CASE WHEN typeof(report) = 'blob' THEN report END)"
+_DAMAGED_ROW = "a row is damaged"
 
 
 class UnreadableError(Exception):
@@ -37,14 +42,24 @@ class OldHistory:
         self._journal = path.with_name(f"{path.name}-journal")
 
     def latest(self, job: str) -> Report | None:
-        rows = self._rows("SELECT report FROM reports WHERE ? IN ('', name, id) ORDER BY started_at DESC LIMIT 1", job)
+        rows = self._rows(
+            f"SELECT {_REPORT} FROM reports WHERE ? IN ('', name, id) ORDER BY {_START} DESC LIMIT 1", job
+        )
         try:
-            return Report.FromString(rows[0][0]) if rows else None
+            report = Report.FromString(rows[0][0] or b"") if rows else None
         except DecodeError as error:
             raise UnreadableError(self._path, error) from None
+        if report is not None and not report.id:
+            raise UnreadableError(self._path, _DAMAGED_ROW)
+        return report
 
-    def names(self) -> list[str]:
-        return [name for (name,) in self._rows("SELECT name FROM reports")]
+    def jobs(self) -> list[JobEntry]:
+        rows = self._rows(f"SELECT CAST(id AS TEXT), CAST(name AS TEXT), {_START} FROM reports")
+        return [JobEntry(id=job_id, job=name, started_at=started_at) for job_id, name, started_at in rows]
+
+    def check(self) -> None:
+        if self._rows(f"SELECT 1 FROM reports WHERE {_START} IS NULL OR typeof(report) != 'blob'"):
+            raise UnreadableError(self._path, _DAMAGED_ROW)
 
     def _rows(self, query: str, *values: str) -> list[Any]:
         """Without a lock, an answer counts only if the file has not changed meanwhile."""

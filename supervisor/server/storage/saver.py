@@ -56,3 +56,4 @@ class Saver(Generic[_Entry]):
                     if not self._has_warned:
                         self._has_warned = True
                         self._warn(f"{error}. The job goes on.")
+            self._has_warned &= bool(self._failed)  # The next outage gets a line of its own.

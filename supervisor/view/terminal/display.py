@@ -73,5 +73,8 @@ def table(
     ]
 
 
-def clock_text(unix_time: float, *, date: bool = True) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S" if date else "%H:%M:%S", time.localtime(unix_time))
+def clock_text(unix_time: float, *, date: bool = True, zone: bool = False) -> str:
+    try:
+        return time.strftime("%Y-%m-%d " * date + "%H:%M:%S" + " %z" * zone, time.localtime(unix_time))
+    except (ValueError, OverflowError, OSError):  # A damaged history may hold any number.
+        return "?"

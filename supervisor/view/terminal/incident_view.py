@@ -18,6 +18,7 @@ from nccl_supervisor.proto.text import (
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, RankObservation
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.wording.pair_check import port_text, result_text
+from nccl_supervisor.supervisor.view import cost
 from nccl_supervisor.supervisor.view.rank_summary import Suspicion
 from nccl_supervisor.supervisor.view.terminal import display, stacks_view
 from nccl_supervisor.supervisor.view.terminal.display import Line
@@ -26,20 +27,22 @@ _LAST_COLLECTIVES = 3
 _MAX_MESSAGE = 200
 
 
-def lines(number: int, incident: Incident, *, full: bool) -> list[Line]:
+def lines(number: int, incident: Incident, *, full: bool, job: str = "") -> list[Line]:
     head, *rest = incident_text(incident).split("\n")
     verdict = [
         Line(f"#{number}  {display.clock_text(incident.at)}  {head}", "bold red" if incident.action else "bold"),
         *map(Line, rest),
-        *display.indented(_time_lost(incident)),
+        *display.indented([*_time_lost(incident), *map(Line, cost.incident_lines(incident))]),
     ]
+    if incident.logs and job:
+        verdict.append(Line(f"  more: supervisor logs {shlex.quote(job)} --incident {number}", "dim"))
     if incident.recorder_dumps:
         verdict.append(
             Line(
                 f"  Flight Recorder dumps: torchfrtrace --allow-incomplete-ranks {shlex.quote(incident.recorder_dumps)}"
             )
         )
-    return display.paragraphs([verdict, display.indented(_evidence(incident, full=full))])
+    return display.paragraphs([verdict, display.indented(evidence(incident, full=full))])
 
 
 def _time_lost(incident: Incident) -> list[Line]:
@@ -53,7 +56,7 @@ def _time_lost(incident: Incident) -> list[Line]:
     return [Line(f"{lost}: {', '.join(phases)}" if phases else lost)] if phases or incident.lost_s else []
 
 
-def _evidence(incident: Incident, *, full: bool) -> list[Line]:
+def evidence(incident: Incident, *, full: bool) -> list[Line]:
     if not incident.evidence.ranks:
         return [Line("No evidence is kept of this one.", "dim")]
     blamed = dict.fromkeys(incident.ranks, Suspicion.BLAMED)

@@ -7,7 +7,7 @@ import textwrap
 
 from nccl_supervisor.proto.text import count_text, duration_text, kind_text, plain
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.supervisor.view import keeping
+from nccl_supervisor.supervisor.view import cost, keeping
 from nccl_supervisor.supervisor.view.summary import Condition, Summary, Tone, summarize
 from nccl_supervisor.supervisor.view.terminal import display, ranks_view
 from nccl_supervisor.supervisor.view.terminal.display import Line
@@ -55,13 +55,9 @@ def heading(report: Report, summary: Summary) -> list[Line]:
 
 def time_text(report: Report) -> str:
     """Such as "trained 97.2% of 3 h 5 min; lost 2 min 4 s to 2 incidents"."""
-    lost = f"lost {duration_text(report.lost_s)}"
-    if report.incidents:
-        lost += f" to {count_text(len(report.incidents), 'incident')}"
-    else:  # Time is lost from the moment that every node is out of reach, before that is an incident.
-        lost = f"{lost}; no incidents" if report.lost_s else "no incidents"
-    age_s = report.updated_at - report.started_at
-    return f"trained {min(report.training_s / age_s, 1):.1%} of {duration_text(age_s)}; {lost}" if age_s > 0 else lost
+    if (share := cost.trained_share(report)) is None:
+        return cost.lost_text(report)
+    return f"trained {share:.1%} of {duration_text(report.updated_at - report.started_at)}; {cost.lost_text(report)}"
 
 
 def _notes(report: Report, summary: Summary) -> list[tuple[int, Line]]:

@@ -29,6 +29,12 @@ _GAUGES: dict[str, tuple[str, Callable[[Entry], float]]] = {
     # Not counters: once a hang is found, the time since it began moves from the first to the second.
     "training_seconds": ("Time spent training.", lambda job: job.report.training_s),
     "lost_seconds": ("Time lost to faults.", lambda job: job.report.lost_s),
+    "probably_repeated_seconds": (
+        "Work since the last save at each fault, for a script without keep().",
+        lambda job: job.report.probably_repeated_s,
+    ),
+    "gpu_seconds": ("The job's time, times its GPUs.", lambda job: 3600 * job.report.gpu_hours),
+    "lost_gpu_seconds": ("The part of it that faults have cost.", lambda job: 3600 * job.report.lost_gpu_hours),
     "longest_wait_seconds": ("Age of the longest wait for a rank, or 0.", lambda job: job.report.longest_wait_s),
     "hold_seconds": ("How much longer an operator's hold lasts, or 0.", lambda job: job.summary.held_s),
     "spare_nodes": ("Nodes that wait for a place.", lambda job: len(job.summary.spares)),

@@ -15,7 +15,7 @@ from nccl_supervisor.proto.text import (
     site_text,
 )
 from nccl_supervisor.proto.v1.report_pb2 import AttemptSpan, Incident, RankStatus, Report
-from nccl_supervisor.supervisor.view import keeping
+from nccl_supervisor.supervisor.view import cost, keeping
 from nccl_supervisor.supervisor.view.rank_summary import Suspicion, Waiters, current_rate
 from nccl_supervisor.supervisor.view.web.board import Entry
 
@@ -47,6 +47,9 @@ def overview(job: Entry) -> View:
         "max_restarts": report.max_restarts,
         "training_s": report.training_s,
         "lost_s": report.lost_s,
+        "trained_share": cost.trained_share(report),
+        "probably_repeated_s": report.probably_repeated_s,
+        "gpu_cost": cost.gpu_hours_text(report),
         "rank_count": len(report.ranks),
         "node_count": len(summary.ranks.nodes),
         "incident_count": job.incidents_by_kind.total(),
@@ -167,6 +170,8 @@ def _incident(incident: Incident) -> View:
         "at": incident.at,
         "lost_s": incident.lost_s,
         "phases": [(field.name.removesuffix("_s").replace("_", " "), seconds) for field, seconds in phases],
+        "costs": cost.incident_lines(incident),
+        "logs": [plain(f"rank {each.rank}: {each.node}:{each.path}") for each in incident.logs],
         "recorder_dumps": plain(incident.recorder_dumps),
         "evidence_ranks": [(seen.rank, seen.rank in incident.ranks) for seen in incident.evidence.ranks],
     }

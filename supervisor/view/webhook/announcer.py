@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from nccl_supervisor.proto.text import count_text, plain, seconds_text
+from nccl_supervisor.proto.text import plain
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
+from nccl_supervisor.supervisor.view import cost
 from nccl_supervisor.supervisor.view.summary import Summary, summarize
 
 _MAX_REMEMBERED_JOBS = 4096
@@ -88,7 +89,7 @@ def _end_message(report: Report, summary: Summary) -> dict[str, object]:
     if summary.reason:
         lines.append(summary.reason)
     if summary.incident:
-        lines.append(f"{count_text(len(report.incidents), 'incident')}, {seconds_text(report.lost_s)} lost")
+        lines.append(cost.lost_text(report))
         lines.append(f"the last: {summary.incident.summary}")
     return _message("end", report, summary, f"Job {summary.words.lower()}", lines)
 
@@ -115,6 +116,9 @@ def _message(event: str, report: Report, summary: Summary, title: str, lines: It
         "exit_status": report.exit_status if report.HasField("exit_status") else None,
         "training_s": round(report.training_s, 3),
         "lost_s": round(report.lost_s, 3),
+        "probably_repeated_s": round(report.probably_repeated_s, 3),
+        "gpu_hours": round(report.gpu_hours, 6),
+        "lost_gpu_hours": round(report.lost_gpu_hours, 6),
     }
 
 

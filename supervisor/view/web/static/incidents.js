@@ -77,11 +77,13 @@ class Incident {
   }
 }
 
-function story({ details, hint, outcome, phases, recorder_dumps: dumps }) {
+function story({ details, hint, outcome, phases, costs, logs, recorder_dumps: dumps }) {
   return [
     details.map((line) => el("p.code", line)),
     el("p.outcome", outcome),
     hint && el("p", el("strong", "Hint: "), hint),
+    costs.map((line) => el("p.muted", line)),
+    logs.map((line) => el("p", el("strong", "Output of "), el("code", line))),
     dumps && el("p", el("strong", "Flight Recorder dumps, on each node: "), el("code", dumps)),
     phases.length > 0 && facts(phases.map(([phase, seconds]) => [phase, duration(seconds)])),
   ];
