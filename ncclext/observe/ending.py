@@ -14,7 +14,7 @@ from types import FrameType, TracebackType
 from typing import NoReturn
 
 from nccl_supervisor.ncclext.backends import c10d
-from nccl_supervisor.ncclext.observe import errors
+from nccl_supervisor.ncclext.observe import counters, errors
 from nccl_supervisor.ncclext.shared import frames, reading
 from nccl_supervisor.ncclext.shared.messages import Call, Error, Frame
 
@@ -45,6 +45,7 @@ class ScriptEnd:
         self.root_frame: FrameType | None = None  # The script's outermost frame, once the monitor has seen it.
         self.ended = False
         self.exit: ExitRequest | None = None  # Unknown after a bare `raise SystemExit`.
+        self.counters = 0  # Their checksum where the script failed.
         self.failed_call: Call | None = None
         self.call_was_refused = False  # The script's exception is a backend's answer to bad arguments.
         self.abandoned: Error | None = None  # The exception that left `process_group()`.
@@ -108,6 +109,7 @@ class ScriptEnd:
                 self._error = errors.describe(error)
                 innermost = frames.steps(errors.raised_in(errors.cause(error))[0])[0]
                 self.call_was_refused = self._error["origin"] == "OWN" and reading.calls_a_group(innermost)
+                self.counters = counters.checksum(errors.raised_in(error))
 
     def _failed_call(self, error: BaseException) -> Call | None:
         return self._torch.call(errors.raised_in(errors.cause(error)))
@@ -122,6 +124,9 @@ class ScriptEnd:
                     request.handling, request.failed_call = errors.describe(handled), self._failed_call(handled)
                 self._last_exit = request
                 leaving.__dict__["_exit_marker"] = _ExitMarker(self, request)
+                if request.status:
+                    raised_in = errors.raised_in(handled) if handled else []
+                    self.counters = counters.checksum([*raised_in, *frames.walk(sys._getframe())])
         return leaving
 
 

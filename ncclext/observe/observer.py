@@ -111,6 +111,7 @@ class Observer:
             "handling": handling or self._end.abandoned,
             "abandoned": self._end.abandoned is not None,
             "ending": self._ending(),
+            "counters": self._end.counters,
         }
 
     def is_saving(self) -> bool:

@@ -183,6 +183,7 @@ class Look(TypedDict):
     error: Error | None
     handling: Error | None
     ending: Ending | None
+    counters: int
     abandoned: bool
 
 

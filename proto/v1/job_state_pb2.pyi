@@ -223,6 +223,8 @@ class Repeats(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     LASTED_S_FIELD_NUMBER: builtins.int
+    COUNTERS_FIELD_NUMBER: builtins.int
+    SAVED_FIELD_NUMBER: builtins.int
     fault: builtins.str
     """Its signature."""
     count: builtins.int
@@ -233,6 +235,10 @@ class Repeats(google.protobuf.message.Message):
     """Of the rank at fault. The step is set if the script calls keep()."""
     collectives: builtins.int
     lasted_s: builtins.float
+    counters: builtins.int
+    """As in a Look."""
+    saved: builtins.bool
+    """Some rank wrote a checkpoint in the attempt."""
     def __init__(
         self,
         *,
@@ -242,9 +248,11 @@ class Repeats(google.protobuf.message.Message):
         step: builtins.int | None = ...,
         collectives: builtins.int = ...,
         lasted_s: builtins.float = ...,
+        counters: builtins.int = ...,
+        saved: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "collectives", b"collectives", "count", b"count", "fault", b"fault", "lasted_s", b"lasted_s", "may_be_second", b"may_be_second", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "collectives", b"collectives", "count", b"count", "counters", b"counters", "fault", b"fault", "lasted_s", b"lasted_s", "may_be_second", b"may_be_second", "saved", b"saved", "step", b"step"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Repeats = Repeats

@@ -617,6 +617,7 @@ class Look(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     HANDLING_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
+    COUNTERS_FIELD_NUMBER: builtins.int
     ABANDONED_FIELD_NUMBER: builtins.int
     POLLS_FIELD_NUMBER: builtins.int
     BLOCKED_OUTPUT_FIELD_NUMBER: builtins.int
@@ -629,6 +630,8 @@ class Look(google.protobuf.message.Message):
     doing: global___Look.Doing.ValueType
     stale: builtins.bool
     """`groups` and `collectives` are from an earlier look: reading the recorder is rationed."""
+    counters: builtins.int
+    """Once the script has failed: a checksum of its variables that count steps or epochs. 0 if it has none."""
     abandoned: builtins.bool
     """An exception, the one in `handling`, has left `process_group()`, and the rank has issued nothing since."""
     polls: builtins.bool
@@ -679,13 +682,14 @@ class Look(google.protobuf.message.Message):
         error: global___Error | None = ...,
         handling: global___Error | None = ...,
         ending: global___Ending | None = ...,
+        counters: builtins.int = ...,
         abandoned: builtins.bool = ...,
         polls: builtins.bool = ...,
         blocked_output: builtins.str = ...,
         limit_s: builtins.float | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_limit_s", b"_limit_s", "call", b"call", "ending", b"ending", "error", b"error", "handling", b"handling", "limit_s", b"limit_s", "site", b"site"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_limit_s", b"_limit_s", "abandoned", b"abandoned", "blocked", b"blocked", "blocked_output", b"blocked_output", "call", b"call", "collectives", b"collectives", "doing", b"doing", "ending", b"ending", "error", b"error", "groups", b"groups", "handling", b"handling", "id", b"id", "limit_s", b"limit_s", "parked_s", b"parked_s", "polls", b"polls", "site", b"site", "stacks", b"stacks", "stale", b"stale"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_limit_s", b"_limit_s", "abandoned", b"abandoned", "blocked", b"blocked", "blocked_output", b"blocked_output", "call", b"call", "collectives", b"collectives", "counters", b"counters", "doing", b"doing", "ending", b"ending", "error", b"error", "groups", b"groups", "handling", b"handling", "id", b"id", "limit_s", b"limit_s", "parked_s", b"parked_s", "polls", b"polls", "site", b"site", "stacks", b"stacks", "stale", b"stale"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_limit_s", b"_limit_s"]) -> typing.Literal["limit_s"] | None: ...
 
 global___Look = Look

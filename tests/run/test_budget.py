@@ -32,7 +32,7 @@ import os, sys
 from pathlib import Path
 import torch, torch.distributed as dist
 
-backend, bad_steps = sys.argv[1], set(map(int, sys.argv[2:]))
+backend = sys.argv[1]
 os.environ.update(NCCL_HOSTID=os.environ["RANK"], NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_NET="Socket")
 dist.init_process_group(backend)
 saved, ones = Path("checkpoint.pt"), torch.ones(1, device="cuda" if backend == "nccl" else "cpu")
@@ -43,7 +43,7 @@ for step in range(first, 20):
         torch.save(step, saved)
     dist.all_reduce(ones)
     ones.item()
-    if step in bad_steps and step > first and dist.get_rank() == 1:
+    if step == 10 and dist.get_rank() == 1:
         raise ValueError("bad sample")
 dist.destroy_process_group()
 """
@@ -52,7 +52,51 @@ FLAGS = ["--nproc-per-node=2", "--max-restarts=9", "--max-backoff=0"]
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_bad_sample_after_a_checkpoint_ends_the_job_at_the_third_time(sandbox, backend):
-    job = sandbox.run(*FLAGS, "--max-repeats=3", sandbox.script(REPEATS), backend, 10, status=1)
+    job = sandbox.run(*FLAGS, "--max-repeats=3", sandbox.script(REPEATS), backend, status=1)
 
     assert [each["repeats"] for each in job.acted_on] == [1, 1, 3]
     assert "failed: the same failure has come 3 times in a row with no progress between" in job.stderr
+
+
+# Every attempt fails at the same line, with the same message, after three new steps.
+GETS_ON = """
+import sys
+from pathlib import Path
+{imports}
+saved = Path("checkpoint")
+done = [{load} if saved.exists() else 0]
+for {counter} in range(done[0], done[0] + 3):
+    done[0] += 1
+    {save}
+if done[0] < 9:
+    {fail}
+"""
+# Our thread begins to watch for saves at its next poll.
+WATCHED_TORCH = "import time, torch\nwhile torch.serialization._package_registry[0][0] > 0: time.sleep(0.01)"
+BY_HAND = {"imports": "", "load": "int(saved.read_text())", "save": "saved.write_text(str(done[0]))", "counter": "step"}
+BY_TORCH = {
+    "imports": WATCHED_TORCH,
+    "load": "int(torch.load(saved))",
+    "save": "torch.save(torch.tensor(done[0]), saved)",
+    "counter": "_",
+}
+
+
+@pytest.mark.parametrize(
+    ("how", "fail"),
+    [(BY_HAND, "raise MemoryError"), (BY_HAND, "sys.exit(3)"), (BY_TORCH, "raise MemoryError")],
+    ids=["its_counter", "its_counter_at_an_exit", "its_saves"],
+)
+def test_a_script_that_gets_on_between_its_failures_is_let_finish(sandbox, how, fail):
+    job = sandbox.run("--max-restarts=9", "--max-repeats=2", sandbox.script(GETS_ON.format(fail=fail, **how)))
+
+    assert [each["repeats"] for each in job.acted_on] == [1, 1]
+
+
+def test_a_save_that_keeps_failing_is_no_progress(sandbox):
+    script = sandbox.script(f"{WATCHED_TORCH}\ntorch.save([torch.ones(1), lambda: 0], 'checkpoint')")
+
+    assert (
+        "the same failure has come 2 times"
+        in sandbox.run("--max-restarts=9", "--max-repeats=2", script, status=1).stderr
+    )

@@ -22,6 +22,7 @@ _OUTAGE_MESSAGE = re.compile(
     r"Connection (refused|reset|timed out|aborted)|Network is (unreachable|down)|No route to host|Host is down"
     r"|in name resolution|Input/output error|Stale file handle|Transport endpoint is not connected"
 )
+_SAVE = re.compile(r"save", re.IGNORECASE)
 # One attempt starts warm and another cold, and a cache fills.
 _TIME_SLACK_S = 60.0
 _TIME_SLACK_SHARE = 0.25
@@ -55,20 +56,28 @@ def _how_far(view: RankView, snapshot: Snapshot, lasted_s: float) -> Repeats:
     """By the rank at fault: whether its peers finish that step is a matter of chance."""
     keeping = view.seen.keeping
     step = keeping.step if keeping.HasField("first_step") else None
-    return Repeats(step=step, collectives=view.seen.heartbeat.collectives, lasted_s=lasted_s)
+    this = Repeats(step=step, collectives=view.seen.heartbeat.collectives, lasted_s=lasted_s)
+    this.counters = view.look.counters if view.look else 0
+    # We see a save begin. One that fails, as on a full disk, has saved nothing.
+    failed_in_save = view.site is not None and _SAVE.search(f"{view.site.function} {view.site.source}")
+    this.saved = not failed_in_save and any(
+        each.seen.saves.HasField("since_last_s") for each in snapshot.ranks.values()
+    )
+    return this
 
 
 def _came_further(this: Repeats, past: Repeats) -> bool:
     if this.HasField("step") and past.HasField("step"):
         return this.step > past.step
-    return this.collectives > past.collectives or this.lasted_s > past.lasted_s + _slack_s(past)
+    return this.saved or this.collectives > past.collectives or this.lasted_s > past.lasted_s + _slack_s(past)
 
 
 def _is_same_place(this: Repeats, past: Repeats) -> bool:
-    """Without steps, an attempt that fails sooner may have begun at a later checkpoint, and so have come further."""
+    """Without steps, an attempt may have begun at a checkpoint that we never saw written, and so have come further."""
     if this.HasField("step") and past.HasField("step"):
         return True
-    return this.collectives == past.collectives and this.lasted_s >= past.lasted_s - _slack_s(past)
+    is_alike = (this.collectives, this.counters) == (past.collectives, past.counters)
+    return is_alike and this.lasted_s >= past.lasted_s - _slack_s(past)
 
 
 def _slack_s(past: Repeats) -> float:
