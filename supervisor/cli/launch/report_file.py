@@ -12,7 +12,7 @@ import click
 
 from nccl_supervisor.proto.transport import new_id
 from nccl_supervisor.proto.v1.report_pb2 import Report
-from nccl_supervisor.supervisor.cli.client.as_json import as_json, dumps
+from nccl_supervisor.supervisor.cli.client import as_json
 
 _REPORT_OR_NOTHING = re.compile(rb'\s*(\{\s*"version":\s*\d+,\s*"job":\s*"|(\{\s*\}\s*)?\Z)')
 _HEAD_BYTES = 4096
@@ -42,7 +42,9 @@ class ReportFile:
         """A reader sees the old report or the new one, never a part."""
         try:
             self._check_replaceable()  # The script may have written a file of that name since.
-            self._draft.write_text(dumps(as_json(report)) + "\n")
+            with self._draft.open("w") as file:
+                as_json.write(report, file)
+                file.write("\n")
             self._draft.replace(self.path)
         except OSError as error:
             with contextlib.suppress(OSError):
