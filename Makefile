@@ -43,6 +43,7 @@ stubs:
 bench: .venv/.test
 	$(BIN)/python benchmarks/downtime.py --chart docs/downtime.svg
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/same_bits.py

@@ -9,10 +9,17 @@ groups:
           summary: "Job {{ $labels.job_name }} has failed. `supervisor incidents` says why."
 
       - alert: TrainingJobKeepsFailing
-        expr: sum without (kind) (increase(nccl_supervisor_incidents_total{kind!="straggler"}[30m])) >= 3
+        expr: sum without (kind) (increase(nccl_supervisor_incidents_total{kind!~"straggler|slowdown"}[30m])) >= 3
         labels: {severity: critical}
         annotations:
           summary: "Job {{ $labels.job_name }} has had three or more faults in 30 minutes."
+
+      # By default the job trains on, so nothing else would call a person.
+      - alert: TrainingJobHasBadNumbers
+        expr: increase(nccl_supervisor_incidents_total{kind=~"divergence|numeric"}[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.job_name }} has had a {{ $labels.kind }} incident. See `supervisor incidents`."
 
       - alert: TrainingJobHeldUp
         expr: nccl_supervisor_longest_wait_seconds > 300 and nccl_supervisor_hold_seconds == 0

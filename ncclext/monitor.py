@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from nccl_supervisor.ncclext.backends import c10d
+from nccl_supervisor.ncclext.checks.checker import Checker
 from nccl_supervisor.ncclext.observe import errors, links
 from nccl_supervisor.ncclext.observe.ending import ScriptEnd
 from nccl_supervisor.ncclext.observe.observer import Observer
@@ -25,6 +26,7 @@ from nccl_supervisor.ncclext.runtime.fence import Fence
 from nccl_supervisor.ncclext.shared import messages, procfs
 from nccl_supervisor.ncclext.shared.messages import (
     AgentMessage,
+    Digest,
     Heartbeat,
     Hello,
     LookRequest,
@@ -66,6 +68,7 @@ class Monitor:
         self.end = ScriptEnd(self._torch, channel.wake, self.close)
         self._observer = Observer(self._torch, self.end)
         self._saves = SaveWatch(channel.wake)
+        self._checker = Checker(self._torch, self._observer.groups)
         self._fence = Fence()
         self._running = threading.Lock()
         self._fence_by: float | None = None
@@ -135,6 +138,7 @@ class Monitor:
                 self._observer.poll()
                 if self.channel.connected or self._connect():
                     self._report(closing)
+                    self._send_digests([] if self.end.ended or self.end.error else self._checker.poll())
             for order in orders:
                 self._obey(order)
             if self._fence_by is not None:
@@ -185,8 +189,17 @@ class Monitor:
             if self._recorder and heartbeat["collectives"] and (recipe := self._recorder.news()):
                 self.channel.send({"recipe": recipe})
 
+    def _has_ended_well(self) -> bool:
+        return self.end.ended and self.end.error is None and not (self.end.exit and self.end.exit.status)
+
+    def _send_digests(self, digests: list[Digest]) -> None:
+        if digests:
+            self.channel.send({"checks": {"digests": digests}})
+
     def _answer(self, request: LookRequest) -> None:
         look = self._observer.look(request)
+        if request["evidence"]:
+            self._send_digests(self._checker.last_digests(ended_well=self._has_ended_well()))
         if request["evidence"] and (dump := self._observer.groups.dump()):
             self.channel.send({"recorder": dump})
         message: WorkerMessage = {"heartbeat": self._observer.heartbeat(), "look": look}
@@ -205,6 +218,8 @@ class Monitor:
                 with contextlib.suppress(OSError):
                     self.channel.send({"usage": procfs.own_usage()})
             self._answer(order["look"])
+        elif "question" in order:
+            self.channel.send({"checks": self._checker.answer(order["question"])})
         elif "fence_within_s" in order:
             self._fence_by = time.monotonic() + order["fence_within_s"]
 

@@ -21,6 +21,10 @@ MEND_FOLDER_EVERY_S = 0.2
 AGENT_RAS_S = 2.0
 RAS_ANSWER_S = 2.5
 
+# A check's question to the ranks.
+GPU_CLOCKS_S = 1.5
+QUESTION_S = 3.0
+
 # The fence, beyond --shutdown-timeout.
 AGENT_FENCE_S = 2.0
 FENCE_S = 10.0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.checks_pb2 import Question
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskOrder
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder
 from nccl_supervisor.proto.v1.node_record_pb2 import ReadLogRequest
@@ -71,6 +72,13 @@ class CheckPair:
 @dataclass(frozen=True)
 class AskRas:
     """Answered by `RasAnswered`."""
+
+
+@dataclass(frozen=True)
+class AskRanks:
+    """Their answers come with their observations."""
+
+    question: Question
 
 
 @dataclass(frozen=True)
@@ -144,6 +152,7 @@ Action = (
     | LookAtRanks
     | CheckPair
     | AskRas
+    | AskRanks
     | PassOnKeepOrder
     | UseDisk
     | ForgetKeptState

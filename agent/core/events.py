@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.checks_pb2 import RankChecks
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskAnswer
 from nccl_supervisor.proto.v1.keeping_pb2 import NodeKeeping
 from nccl_supervisor.proto.v1.node_record_pb2 import NodeRecord
@@ -39,6 +40,7 @@ class Observed:
 
     ranks: Sequence[RankObservation]
     slowed_by_standbys: bool = False
+    checks: Sequence[RankChecks] = ()
 
 
 @dataclass(frozen=True)

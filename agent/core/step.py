@@ -13,6 +13,7 @@ from nccl_supervisor.agent.core.actions import Action
 from nccl_supervisor.agent.core.state import NodeState, Stage
 from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.checks_pb2 import RankChecks
 from nccl_supervisor.proto.v1.observation_pb2 import RankObservation, RasAnswer
 from nccl_supervisor.proto.v1.report_pb2 import Report
 
@@ -139,6 +140,8 @@ def _obey_in_attempt(state: NodeState, message: pb.SupervisorMessage) -> list[Ac
             return [actions.LookAtRanks(message.look)]
         case "ask_ras":
             return [actions.AskRas()]
+        case "question" if state.stage == Stage.RUNNING:
+            return [actions.AskRanks(message.question)]
         case "keep" if state.stage == Stage.RUNNING:
             return [actions.PassOnKeepOrder(message.keep)]
         case "fence":
@@ -248,16 +251,19 @@ def _tell_and_repeat(state: NodeState, **body: Any) -> list[Action]:
 def _send_observations(state: NodeState, observed: events.Observed) -> list[Action]:
     sends: list[Action] = []
     batch: list[RankObservation] = []
+    checks: list[RankChecks] = []
     size = 0
     for count, seen in enumerate(observed.ranks, 1):
         batch.append(seen)
-        size, is_last = size + seen.ByteSize(), count == len(observed.ranks)
+        checks += (own := [each for each in observed.checks if each.rank == seen.rank])
+        size, is_last = size + seen.ByteSize() + sum(each.ByteSize() for each in own), count == len(observed.ranks)
         if size >= _MAX_BATCH_BYTES or is_last:
             state.serial += 1
             observations = pb.Observations(ranks=batch, look_id=state.look_id if is_last else 0, serial=state.serial)
             observations.slowed_by_standbys = observed.slowed_by_standbys
+            observations.checks.extend(checks)
             sends.append(_send(state, observations=observations))
-            batch, size = [], 0
+            batch, checks, size = [], [], 0
     return sends
 
 

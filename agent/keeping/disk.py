@@ -81,7 +81,8 @@ class Disk:
                 raise FolderError("it has no --keep-dir. Give all nodes the same")
             step = StepFolder.within(place.path, order.step.id, order.step.step)
             if order.HasField("list"):
-                listing = functools.partial(place.resumable, order.list.retire_up_to, order.list.why)
+                ranges = [(each.above, each.up_to, each.why) for each in order.list.retire]
+                listing = functools.partial(place.resumable, order.list.retire_up_to, order.list.why, ranges)
                 steps, answer.passed_over = await in_thread(listing)
                 answer.steps.extend(WrittenStep(id=each.id, step=each.step) for each in steps)
             elif order.HasField("write"):

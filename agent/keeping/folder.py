@@ -10,7 +10,7 @@ import json
 import os
 import shlex
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -35,13 +35,16 @@ class Folder:
     path: Path
     job: str
 
-    def resumable(self, retire_up_to: int, why: str) -> tuple[list[StepFolder], str]:
-        """The steps, the best first. If all are retired, why the newest is."""
+    def resumable(
+        self, retire_up_to: int, why: str, ranges: Sequence[tuple[int, int, str]] = ()
+    ) -> tuple[list[StepFolder], str]:
+        """The steps, the best first. If all are retired, why the newest is. The arguments are those of a List."""
         self._make()
         self._check_owner(self._read_owner())
         for step in keep_dir.best_first(self.path):
-            if step.id <= retire_up_to:
-                _retire(step, why)
+            for above, up_to, reason in ((-1, retire_up_to, why), *ranges):
+                if above < step.id <= up_to:
+                    _retire(step, reason)
         steps = keep_dir.best_first(self.path)
         resumable = [step for step in steps if not step.is_retired]
         return resumable, _why_retired(steps[0]) if steps and not resumable else ""

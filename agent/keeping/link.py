@@ -16,7 +16,15 @@ from nccl_supervisor.agent.runtime.clock import Clock
 from nccl_supervisor.agent.workers.decoding import decode
 from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.ncclext.shared import keep_messages, memfd
-from nccl_supervisor.ncclext.shared.keep_messages import COUNTER_BYTES, Elsewhere, KeepAnswer, KeepNews, Sealed, Wants
+from nccl_supervisor.ncclext.shared.keep_messages import (
+    COUNTER_BYTES,
+    Elsewhere,
+    KeepAnswer,
+    KeepNews,
+    ReplicaSum,
+    Sealed,
+    Wants,
+)
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.proto.transport import MAX_NAME
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, KeepOrder, Peer, RankKeeping
@@ -229,4 +237,6 @@ def _checked(sealed: Sealed) -> Sealed:
         for part in parts:
             part["name"] = plain(part["name"])[:MAX_NAME]
         checked["world_size"] = int(sealed["world_size"])
+    sums = sealed.get("replica_sums", [])[: keep_messages.MAX_REPLICA_SETS]
+    checked["replica_sums"] = [ReplicaSum(replicas=int(x["replicas"]) % 2**64, sum=int(x["sum"]) % 2**64) for x in sums]
     return checked

@@ -138,7 +138,8 @@ def in_a_row(file: MemoryFile, parts: list[Part]) -> list[Extent]:
 def snapshot_of(sealed: Sealed) -> pb.Snapshot:
     parts = (pb.Part(**part) for part in sealed.get("parts", ()))  # type: ignore[arg-type]
     more = {"world_size": sealed.get("world_size", 0), "checksum": sealed["checksum"]}
-    return pb.Snapshot(id=sealed["id"], step=sealed["step"], parts=parts, **more)
+    sums = (pb.ReplicaSum(**each) for each in sealed.get("replica_sums", ()))
+    return pb.Snapshot(id=sealed["id"], step=sealed["step"], parts=parts, replica_sums=sums, **more)
 
 
 def sealed_of(snapshot: pb.Snapshot) -> Sealed:

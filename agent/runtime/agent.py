@@ -202,6 +202,8 @@ class Agent(abc.ABC):
             case actions.AskRas():
                 if self._asking_ras is None or self._asking_ras.done():
                     self._asking_ras = asyncio.create_task(self._ask_ras())
+            case actions.AskRanks(question) if self._attempt:
+                self._attempt.ask(question)
             case actions.PassOnKeepOrder(order):
                 self._keeper.obey(order)
             case actions.UseDisk(order):
@@ -255,10 +257,12 @@ class Agent(abc.ABC):
                 self._handle(events.RasAnswered(answer))
 
     def _observe(self, only: Iterable[Rank] | None = None, *, whole: bool = False) -> None:
-        if seen := [rank.observation(whole=whole) for rank in (self._ranks if only is None else only)]:
+        if ranks := self._ranks if only is None else list(only):
+            seen = [rank.observation(whole=whole) for rank in ranks]
+            checks = [each for rank in ranks if rank.worker for each in rank.worker.checks.take(rank.number)]
             for each in seen:
                 self._recorder.hide_secrets(each)
-            self._handle(events.Observed(seen, self._slowed_by_standbys))
+            self._handle(events.Observed(seen, self._slowed_by_standbys, checks))
 
     # Stages
 

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from nccl_supervisor.agent.core.events import RankWait, WaitsSeen
 from nccl_supervisor.agent.probes import activity, ras
 from nccl_supervisor.agent.runtime.clock import Clock
+from nccl_supervisor.agent.workers import checks
 from nccl_supervisor.agent.workers.rank import Rank
 from nccl_supervisor.ncclext.shared.messages import AgentMessage
 from nccl_supervisor.proto.timeouts import ABORT_S, AGENT_FENCE_S, AGENT_LOOK_S, KILL_S
+from nccl_supervisor.proto.v1.checks_pb2 import Question
 from nccl_supervisor.proto.v1.observation_pb2 import Look, RasAnswer
 from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest, Start
 
@@ -34,6 +36,11 @@ class Attempt:
                 timeout_s = max([look.call.timeout_s, *(group.timeout_s for group in look.groups)])
                 waits.append(RankWait(rank.number, min(look.parked_s, worker.heartbeat.still_s), timeout_s))
         return WaitsSeen(waits, paused=any(map(_is_paused, self.ranks.values())))
+
+    def ask(self, question: Question) -> None:
+        for number in question.ranks:
+            if (rank := self.ranks.get(number)) and rank.worker:
+                rank.worker.send({"question": checks.for_worker(question)})
 
     async def ask_ras(self) -> RasAnswer:
         workers = {rank.number: rank.worker for rank in self.ranks.values() if rank.worker and rank.exit is None}

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from nccl_supervisor.agent.runtime.clock import Clock
+from nccl_supervisor.agent.workers.checks import PendingChecks
 from nccl_supervisor.agent.workers.decoding import decode
 from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.ncclext.shared import messages
@@ -40,6 +41,7 @@ class Attachment:
         self.usage: Usage | None = None  # Its own measure, until it has been used.
         self.watches_saves = False
         self.saved_at: float | None = None
+        self.checks = PendingChecks(on_news)
         self.dump = b""
         self.dump_grew_at = 0.0
         self.open_connections = 0
@@ -113,6 +115,8 @@ class Attachment:
         if "saves" in message:
             self.watches_saves, age_s = True, message["saves"].get("since_last_s")
             self.saved_at = None if age_s is None else now - age_s
+        if "checks" in message:
+            self.checks.add(message["checks"])
         if "pause_s" in message:
             self._paused_until = now + message["pause_s"]
             self.moved_at = now

@@ -54,6 +54,13 @@ def count_collectives() -> int:
     return sum(native._get_sequence_number_for_group() for native in natives)
 
 
+def nccl_sequence_numbers() -> dict[str, int]:
+    """By the group's name."""
+    groups = list(_module()._world.pg_map) if has_default_group() else []
+    natives = ((group, native) for group in groups for _, native in _natives(group) if _name(native) in _NCCL_NAMES)
+    return {group.group_name: native._get_sequence_number_for_group() for group, native in natives}
+
+
 def has_backend_error() -> bool:
     """PyTorch's watchdog notes an error before it aborts, and so before any collective returns garbage."""
     return any(nccl.watchdog_error(native) for native in _all_natives() if _name(native) in _NCCL_NAMES)

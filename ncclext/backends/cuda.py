@@ -33,6 +33,17 @@ def primary_contexts() -> list[bool] | None:
     return contexts
 
 
+def uuids_in_use() -> list[str]:
+    """Of the devices that have a context, as NVML spells them."""
+    import uuid  # Every worker loads this file, and few are ever asked.
+
+    found, name = [], ctypes.create_string_buffer(16)
+    for device, has_context in enumerate(primary_contexts() or ()):
+        if has_context and _driver().cuDeviceGetUuid(name, device) == 0:
+            found.append(f"GPU-{uuid.UUID(bytes=name.raw)}")
+    return found
+
+
 def prepare_to_query_events() -> None:
     """For our own thread, before a read in which torch queries CUDA events."""
     contexts = primary_contexts() or []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ Unit = list[Entry]  # One collective, or the entries of one batch. The last one 
 
 _MAX_TENSORS = 16
 _PEER = re.compile(r"(?:->|<-)(\d+)$")
+_SAME_SIZE_EVERYWHERE = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}
 _OPS = {
     "all_reduce_barrier": "barrier",
     "_all_gather_base": "all_gather",
@@ -68,7 +70,7 @@ def collective(unit: Unit, members: Sequence[int], *, backend: str, state: str) 
         "backend": backend,
         "group": last["process_group"][0],
         "seq": last["p2p_seq_id" if is_p2p else "collective_seq_id"],
-        "op": "batch_isend_irecv" if is_p2p and len(unit) > 1 else _op(last),
+        "op": "batch_isend_irecv" if is_p2p and len(unit) > 1 else op_of(last),
         "inputs": _tensors(parts, "input"),
         "outputs": _tensors(parts, "output"),
         "state": state,
@@ -81,11 +83,22 @@ def collective(unit: Unit, members: Sequence[int], *, backend: str, state: str) 
     }
 
 
+def signature(unit: Unit) -> str:
+    """What all members must agree on. Empty for a send or receive, and for a batch, whose parts may be those."""
+    last = unit[-1]
+    if len(unit) > 1 or last["is_p2p"] or closes_batch(last):
+        return ""
+    op = op_of(last)
+    if op not in _SAME_SIZE_EVERYWHERE:
+        return op
+    return f"{op} {sum(map(math.prod, last['input_sizes']))} {sorted(set(last['input_dtypes']))}"
+
+
 def _name(entry: Entry) -> str:
     return str(entry["profiling_name"]).partition(":")[2]
 
 
-def _op(entry: Entry) -> str:
+def op_of(entry: Entry) -> str:
     op = _name(entry).partition(" ")[0]
     if op == "all_gather" and len(set(map(tuple, entry["output_sizes"]))) > 1:
         return "uneven_all_gather"  # The ranks' inputs differ by right.

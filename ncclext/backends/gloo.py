@@ -26,7 +26,11 @@ class Gloo(Backend):
     recorder: FlightRecorder
 
     def __init__(self) -> None:
-        self.recorder = FlightRecorder("gloo", lambda *what: native_module()._dump_fr_trace_json(*what))
+        self.recorder = FlightRecorder(
+            "gloo",
+            lambda *what: native_module()._dump_fr_trace_json(*what),
+            lambda stacks: native_module()._dump_fr_trace(True, stacks, False),
+        )
         self._refused: weakref.WeakKeyDictionary[GroupInfo, int] = weakref.WeakKeyDictionary()
         self._used: weakref.WeakSet[GroupInfo] = weakref.WeakSet()
 

@@ -36,7 +36,7 @@ class NewNccl(Nccl):
         self.recorder = FlightRecorder(
             _NAME,
             lambda *what: native_module()._dump_fr_trace_json(*what, backend=_NAME),
-            lambda: native_module()._dump_fr_trace(True, True, False, backend=_NAME),
+            lambda stacks: native_module()._dump_fr_trace(True, stacks, False, backend=_NAME),
         )
         self._marks = GpuMarks()
 

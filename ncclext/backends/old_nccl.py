@@ -19,7 +19,7 @@ class OldNccl(Nccl):
     recorder: FlightRecorder
 
     def __init__(self) -> None:
-        self.recorder = FlightRecorder("nccl", _as_json, _with_stacks)
+        self.recorder = FlightRecorder("nccl", _as_json, _as_pickle)
 
     @staticmethod
     def is_built() -> bool:
@@ -82,9 +82,9 @@ def _as_json(entries: bool, only_active: bool) -> bytes:
     return dumped
 
 
-def _with_stacks() -> bytes:
+def _as_pickle(stacks: bool) -> bytes:
     cuda.prepare_to_query_events()
-    dumped: bytes = native_module()._dump_nccl_trace(True, True, False)
+    dumped: bytes = native_module()._dump_nccl_trace(True, stacks, False)
     return dumped
 
 

@@ -27,7 +27,7 @@ def is_fed_by_hooks(name: str) -> bool:
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    """For the one dump that torch offers only as a pickle. It comes from this process, and holds plain data."""
+    """The dump comes from this process, and holds plain data."""
 
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(f"unexpected {module}.{name}")
@@ -36,15 +36,16 @@ class _PlainUnpickler(pickle.Unpickler):
 class FlightRecorder:
     """The functions that dump one recorder. A read that fails gives nothing, and leaves its reason in `failure`."""
 
-    def __init__(
-        self, name: str, as_json: Callable[[bool, bool], bytes], with_stacks: Callable[[], bytes] | None = None
-    ) -> None:
-        """`name` begins the name of each entry. `as_json` takes whether to give entries, and only active ones."""
+    def __init__(self, name: str, as_json: Callable[[bool, bool], bytes], as_pickle: Callable[[bool], bytes]) -> None:
+        """`name` begins the name of each entry. `as_json` takes whether to give entries, and only active ones.
+
+        `as_pickle` takes whether to give stacks.
+        """
         self.failure = ""
         self.format_version = ""
         self._prefix = f"{name}:"
         self._as_json = as_json
-        self._with_stacks = with_stacks
+        self._as_pickle = as_pickle
 
     def counters(self) -> Counters:
         """Cheap, and safe during a CUDA graph capture."""
@@ -59,15 +60,24 @@ class FlightRecorder:
 
         return self._guarded(read, [])
 
+    def entries_to_compare(self) -> list[Entry]:
+        """In half the time. They are not in the form that torchfrtrace reads from JSON."""
+        found: list[Entry] = self._guarded(lambda: self._unpickled(stacks=False), [])
+        return [entry for entry in found if entry["profiling_name"].startswith(self._prefix)]
+
     def stacks(self) -> dict[int, list[Place]]:
         """The Python stacks that issued the entries, by `record_id`."""
         # This dump imports torch._inductor, which takes seconds. DDP and the optimizers have done so already.
-        if self._with_stacks is None or "torch._inductor" not in sys.modules:
+        if "torch._inductor" not in sys.modules:
             return {}
         return {
             entry["record_id"]: [(each["filename"], each["line"], each["name"]) for each in entry.get("frames", [])]
-            for entry in _PlainUnpickler(io.BytesIO(self._with_stacks())).load().get("entries", [])
+            for entry in self._unpickled(stacks=True)
         }
+
+    def _unpickled(self, *, stacks: bool) -> list[Entry]:
+        found: list[Entry] = _PlainUnpickler(io.BytesIO(self._as_pickle(stacks))).load().get("entries", [])
+        return found
 
     def _dump(self, *, entries: bool, only_active: bool = False) -> dict[str, Any]:
         dumped: dict[str, Any] = json.loads(self._as_json(entries, only_active))

@@ -48,6 +48,20 @@ def describe(tensor: Any) -> str:
     return _descriptions[id(spec)]
 
 
+def mesh_with_replicas(tensor: Any) -> Any:
+    """Its mesh, if it is replicated along the first of several dimensions, as under HSDP.
+
+    Tensor parallelism replicates too, but there each rank computes the gradient for itself.
+    """
+    is_replicated = is_dtensor(tensor) and len(tensor.placements) > 1 and tensor.placements[0].is_replicate()
+    return tensor.device_mesh if is_replicated else None
+
+
+def first_dimension(mesh: Any) -> tuple[int, ...]:
+    """The ranks that have this rank's place in all other dimensions."""
+    return tuple(torch.distributed.get_process_group_ranks(mesh.get_group(0))) if mesh.get_coordinate() else ()
+
+
 def _sharding(tensor: Any) -> str:
     mesh = tensor.device_mesh
     return f"{tensor.placements} over {mesh.mesh_dim_names or 'a mesh'} of shape {tuple(mesh.shape)}"

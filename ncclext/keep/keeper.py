@@ -10,20 +10,22 @@ import os
 import socket
 import statistics
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from nccl_supervisor.ncclext.backends import c10d, cuda
-from nccl_supervisor.ncclext.keep import cores
+from nccl_supervisor.ncclext.keep import cores, replicas
 from nccl_supervisor.ncclext.keep.buffer import Buffer
 from nccl_supervisor.ncclext.keep.link import Link, can_keep
-from nccl_supervisor.ncclext.keep.snapshot import Cost, PoisonError, Snapshot, VoidError
+from nccl_supervisor.ncclext.keep.losses import Losses
+from nccl_supervisor.ncclext.keep.snapshot import Cost, NotFiniteError, PoisonError, Snapshot, VoidError
 from nccl_supervisor.ncclext.keep.state import State, plain_mode
 from nccl_supervisor.ncclext.keep.tree import UnkeepableError
 from nccl_supervisor.ncclext.runtime import threads
 from nccl_supervisor.ncclext.runtime.current import ScriptListener
-from nccl_supervisor.ncclext.shared import memory
-from nccl_supervisor.ncclext.shared.keep_messages import KeepAnswer, Sealed, Status, Take, whole_blocks
+from nccl_supervisor.ncclext.shared import memory, steps
+from nccl_supervisor.ncclext.shared.keep_messages import KeepAnswer, NotFinite, Sealed, Status, Take, whole_blocks
 from nccl_supervisor.ncclext.shared.messages import clip
 from nccl_supervisor.ncclext.shared.timeouts import LAST_COMMIT_S
 
@@ -33,6 +35,9 @@ _FAILURES_IN_A_ROW = 3
 _COST_SAMPLES = 7
 _LEAST_COST_SAMPLES = 3
 _SPARE_SHARE = 0.01
+_READ_LOSSES_EVERY_S = 0.5
+# A script or its GradScaler may skip a step whose loss is not finite. After so many, it learns nothing any more.
+_MOST_BAD_LOSSES = 50
 
 
 class _Order(NamedTuple):
@@ -60,6 +65,9 @@ class Keeper:
         self._buffers: list[Buffer] = []
         self._on_gpu = False
         self._failures = 0
+        self._losses = Losses()
+        self._losses_read_at = 0.0
+        self._sealed_step = 0
         self._last_cost: Cost | None = None
         self._costs_s: collections.deque[float] = collections.deque(maxlen=_COST_SAMPLES)
         self._tasks: collections.deque[Callable[[], None]] = collections.deque()
@@ -86,6 +94,13 @@ class Keeper:
         if link := self._link:
             link.counter[0], link.counter[1] = step, step_s
 
+    def note_loss(self, step: int, loss: object) -> None:
+        if self._link and "not_finite" not in self._status:
+            self._losses.note(step, loss)
+            if self._losses.has_unread and (now := time.monotonic()) - self._losses_read_at >= _READ_LOSSES_EVERY_S:
+                self._losses_read_at = now
+                self._hand_over(self._read_losses)
+
     def note_jump(self) -> None:
         """The script has set its count. To another rank, the next order's step may have meant a moment before that."""
         self._has_jumped = True
@@ -103,7 +118,7 @@ class Keeper:
             self._order, self._must_measure = None, False
             take, buffer = (order.take | {"step": step}, order.buffer) if order else (None, None)
             try:
-                task = functools.partial(self._complete, take, state.begin_snapshot(buffer))
+                task = functools.partial(self._complete, take, state.begin_snapshot(buffer, self._warn))
             except Exception as error:
                 task = functools.partial(self._fail, take, _described(error))
             self._is_busy = True
@@ -115,6 +130,9 @@ class Keeper:
         self._tasks.append(task)
         with contextlib.suppress(OSError):
             self._wake_write.send(b".", socket.MSG_NOSIGNAL)
+
+    def _warn(self, text: str) -> None:
+        self._monitor.channel.send({"warning": clip(text, 500)})
 
     def _close(self) -> None:
         """A snapshot under way is finished: the script may be ending with an exception."""
@@ -216,24 +234,45 @@ class Keeper:
             else:
                 checksum, parts = snapshot.finish(snapshot.buffer)
                 sealed = Sealed(id=take["id"], step=take["step"], size=snapshot.size(), checksum=checksum)
-                self._seal({**sealed, "world_size": self._world_size, "parts": parts})
+                self._seal({**sealed, "world_size": self._world_size, "parts": parts}, snapshot)
                 self._note_cost(snapshot.cost)
             self._failures = 0
         except VoidError:
             pass
         except PoisonError as error:
             trouble = str(error)
+            if take and isinstance(error, NotFiniteError) and not self._has_failed_collective():
+                self._losses.read(take["step"])
+                self._note_not_finite(take["step"], error.name)
         except Exception as error:
             self._fail(take, _described(error))
             return
         self._answer(take, trouble)
 
-    def _seal(self, sealed: Sealed) -> None:
-        # Once a collective is aborted, the copies that were queued behind it complete, and hold garbage.
-        if self._monitor.fenced or c10d.has_backend_error():
+    def _has_failed_collective(self) -> bool:
+        """Once a collective is aborted, the copies that were queued behind it complete, and hold garbage."""
+        return self._monitor.fenced or c10d.has_backend_error()
+
+    def _seal(self, sealed: Sealed, snapshot: Snapshot) -> None:
+        if self._has_failed_collective():
             raise PoisonError("a collective has failed")
+        self._sealed_step = sealed["step"]
+        steps.sealed.append(steps.SealedStep(sealed["id"], snapshot.begun_at, snapshot.parameter_sums))
         if self._link:
-            self._link.send({"sealed": sealed})
+            self._link.send({"sealed": {**sealed, "replica_sums": replicas.replica_sums(snapshot.parameter_sums)}})
+
+    def _read_losses(self) -> None:
+        self._losses.read()
+        if self._losses.streak.length >= _MOST_BAD_LOSSES and not self._has_failed_collective():
+            self._note_not_finite(self._losses.streak.last_step, "")
+
+    def _note_not_finite(self, step: int, name: str) -> None:
+        first, last, _ = self._losses.streak
+        if name and (last <= self._sealed_step or first > step):  # It did the weights no harm, or came of them.
+            first = last = 0
+        if "not_finite" not in self._status:
+            found = NotFinite(step=step, name=clip(name, 300), first_loss_step=first, last_loss_step=last)
+            self._tell({"not_finite": found})
 
     def _ask_for_room(self, snapshot: Snapshot) -> None:
         self._drop_buffers()

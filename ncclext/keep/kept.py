@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import operator
 import os
 import time
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsIndex
 
 from nccl_supervisor.ncclext.runtime import current
+from nccl_supervisor.ncclext.shared import steps
 
 if TYPE_CHECKING:
     from nccl_supervisor.ncclext.keep.keeper import Keeper
     from nccl_supervisor.ncclext.keep.state import State
 
-_TIMED_COMMITS = 32
 _MAX_STEP = 1 << 53
 
 _has_been_called = False
@@ -31,7 +30,6 @@ class Kept:
         self._resized = resized
         self._step = restored_step or 0
         self._committed = restored_step
-        self._commit_times: collections.deque[float] = collections.deque(maxlen=_TIMED_COMMITS)
 
     @property
     def restored(self) -> bool:
@@ -54,11 +52,18 @@ class Kept:
             raise ValueError(f"kept.step must be a whole number, 0 or more, not {step!r}")
         self._step = operator.index(step)
 
-    def commit(self, *, resumable: bool = True) -> None:
+    def commit(self, *, resumable: bool = True, loss: SupportsFloat | None = None) -> None:
         """The step is whole: the optimizer, the scheduler and all counters are updated. Adds 1 to `step`.
 
         With `resumable=False` the step is counted, but no restart will begin from it. Give it alike on every rank.
+
+        `loss` is this rank's own, as a tensor or a number. If the weights stop being finite, it tells at which step and
+        on which rank that began. It is read without a sync with the GPU.
         """
+        if loss is not None:
+            from nccl_supervisor.ncclext.keep.losses import check_type
+
+            check_type(loss)
         began_at, committed = self._step, self._committed
         self._step = self._committed = began_at + 1
         self._state.settle()
@@ -68,9 +73,10 @@ class Kept:
             keeper.note_first_step(began_at)
         elif committed != began_at:
             keeper.note_jump()
-        times = self._commit_times
-        times.append(time.monotonic())
-        keeper.count(self._step, (times[-1] - times[0]) / max(len(times) - 1, 1))
+        steps.commit_times.append(time.monotonic())
+        keeper.count(self._step, steps.mean_step_s())
+        if loss is not None:
+            keeper.note_loss(self._step, loss)
         if resumable:
             keeper.take_if_due(self._state, self._step)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from nccl_supervisor.ncclext.backends import cuda
-from nccl_supervisor.ncclext.keep import cores, tree
+from nccl_supervisor.ncclext.keep import cores, replicas, tree
 from nccl_supervisor.ncclext.keep.buffer import Buffer, snapshot_size
 from nccl_supervisor.ncclext.keep.gpu_copy import LateCopy, StepGuard, mark
 from nccl_supervisor.ncclext.keep.layout import Entry, Layout, flat
@@ -29,7 +29,15 @@ class VoidError(Exception):
 
 
 class PoisonError(Exception):
+    """The state cannot be trusted."""
+
+
+class NotFiniteError(PoisonError):
     """Weights or optimizer state are no longer finite."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is not finite")
+        self.name = name
 
 
 @dataclass
@@ -57,7 +65,10 @@ class Snapshot:
 
     def __init__(self, layout: Layout, parts: tree.Parts, lessons: Lessons) -> None:
         self.layout = layout
+        self.begun_at = time.time()
         self.cost = Cost()
+        self.replica_sets: Sequence[replicas.ReplicaSet] = ()
+        self.parameter_sums: replicas.Sums = []  # Once it is finished.
         self.buffer: Buffer | None = None  # Set once copies have begun.
         self._parts = parts
         self._lessons = lessons
@@ -115,6 +126,7 @@ class Snapshot:
             sums = zip(was_there, self._live_sums(was_there), strict=True)
             self._void_if_any([entry.name for entry, total in sums if total != self._sums[self._frozen[entry]]])
             self._refuse_poison(buffer)
+            self.parameter_sums = replicas.parameter_sums(self.replica_sets, buffer)
             unchanged = self.layout.frozen_size if len(was_there) == len(self._frozen) else 0
             finished = buffer.finish(self.layout, self._plains, unchanged)
             views = buffer.views(self.layout)
@@ -146,7 +158,7 @@ class Snapshot:
             self._lessons.masks = {entry.name for entry in bad}
             raise VoidError
         if bad:
-            raise PoisonError(f"{bad[0].name} is not finite")
+            raise NotFiniteError(min(bad, key=lambda entry: (not entry.role.is_weight, entry.leaf)).name)
 
 
 def _seems_finite(run: torch.Tensor) -> bool:

@@ -7,13 +7,13 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from nccl_supervisor.ncclext.backends import c10d
-from nccl_supervisor.ncclext.keep import dtensors, tree
+from nccl_supervisor.ncclext.keep import dtensors, replicas, tree
 from nccl_supervisor.ncclext.keep.buffer import Buffer
 from nccl_supervisor.ncclext.keep.gpu_copy import StepGuard, mark
 from nccl_supervisor.ncclext.keep.layout import Form, Layout, Role, dense_stride
@@ -59,6 +59,8 @@ class State:
         self._command = list(sys.argv)
         self.rank, self.world_size = _place_in_world()
         self._guard = StepGuard()
+        has_peers = self.world_size >= replicas.LEAST_REPLICAS
+        self._replicas = replicas.Replicas(self.values.values()) if has_peers else None
         self._layout: Layout | None = None
         self._layout_knew: object = None
         self._side_stream: Any = None
@@ -91,7 +93,7 @@ class State:
             if value.optimizer and any(parameter.is_cuda for parameter in value.parameters()):
                 self._guard.watch(value.optimizer)
 
-    def begin_snapshot(self, buffer: Buffer | None) -> Snapshot:
+    def begin_snapshot(self, buffer: Buffer | None, warn: Callable[[str], None] = lambda _: None) -> Snapshot:
         """Copies nothing if there is no buffer, or the tensors do not fit."""
         began, gpus = time.perf_counter(), self._layout.gpus if self._layout else []
         began_on_gpu = mark(torch.cuda.current_stream(gpus[0])) if gpus else None
@@ -99,6 +101,11 @@ class State:
             parts = tree.Parts({name: value.read() for name, value in self.values.items()})
             layout = self._layout_for(parts)
             snapshot = Snapshot(layout, parts, self.lessons)
+            try:
+                snapshot.replica_sets = self._replicas.in_step(layout, parts.tensors) if self._replicas else ()
+            except Exception as error:
+                self._replicas = None
+                warn(f"cannot compare replicas: {error!r}. Steps are kept all the same.")
             if buffer and layout.size <= buffer.size:
                 snapshot.begin(buffer, self._guard, self._side_stream)
         if began_on_gpu:  # While the GPU has work queued, the CPU's time costs nothing.

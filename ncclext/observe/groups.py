@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nccl_supervisor.ncclext.backends import c10d, entries
 from nccl_supervisor.ncclext.backends.base import Backend, GroupInfo, GroupState
 from nccl_supervisor.ncclext.backends.entries import Entry, Unit
+from nccl_supervisor.ncclext.backends.graphs import Graphs
 from nccl_supervisor.ncclext.backends.recorder import Counters
 from nccl_supervisor.ncclext.observe.blind_spots import BlindSpots
 from nccl_supervisor.ncclext.shared import frames
@@ -27,6 +30,14 @@ _READING_BURST_S = 1.5
 _SETTLED_S = 0.3
 
 _Key = tuple[str, str]  # The backend's kind, and the group's name.
+
+
+class Recorded(NamedTuple):
+    """All that the recorder holds of one group."""
+
+    group: Group
+    info: GroupInfo
+    units: list[Unit]
 
 
 @dataclass
@@ -55,6 +66,7 @@ class Groups:
 
     def __init__(self, torch: c10d.Torch) -> None:
         self.blind_spots = BlindSpots(torch)
+        self.graphs = Graphs()
         self.error_handling = ""
         self._torch = torch
         self._records: dict[_Key, _Record] = {}
@@ -62,6 +74,7 @@ class Groups:
         self._counters: dict[Backend, Counters] = {}  # Of every backend that has a live group.
         self._last_entries: dict[Backend, list[Entry]] = {}  # As of the last read.
         self._marks: object = ([], {})
+        self._replayed: list[int] = []  # What the groups that are in CUDA graphs have launched.
         self._moved_at = time.monotonic()
         self._read_marks: object = self._marks
         self._read_settled = True
@@ -70,6 +83,7 @@ class Groups:
 
     def poll(self) -> bool:
         """Whether any group has moved since the last poll."""
+        self.graphs.listen()
         self._live = self._torch.groups()
         for record in self._records.values():
             record.live = False
@@ -79,11 +93,13 @@ class Groups:
         self._counters = {backend: backend.recorder.counters() if backend.recorder else {} for backend in backends}
         self.blind_spots.update(self._live, self._counters)
         marks = ([(state.info, state.sequence_number) for state in self._live], self._counters)
+        replayed = [count for state in self._live if (count := self.graphs.launched(state)) is not None]
         moved, self._marks = marks != self._marks, marks
+        has_replayed, self._replayed = replayed != self._replayed, replayed
         if moved:
             self._moved_at = time.monotonic()
             self._read_settled = False  # After a destroy the marks are again those of the start.
-        return moved
+        return moved or has_replayed
 
     @property
     def exist(self) -> bool:
@@ -92,6 +108,10 @@ class Groups:
     @property
     def on_gpu(self) -> bool:
         return any(backend.on_gpu for backend in self._counters)
+
+    @property
+    def in_graphs(self) -> bool:
+        return bool(self._replayed)
 
     @property
     def can_abort(self) -> bool:
@@ -177,10 +197,20 @@ class Groups:
         self._read_marks, self._read_settled = self._marks, now - self._moved_at >= _SETTLED_S
         return True
 
+    def read_whole(self) -> Iterator[Recorded]:
+        """Apart from `read`, whose records keep only the last entries."""
+        for backend in self._torch.backends if self._torch.loaded and not self._torch.own_numbering else ():
+            records = {name: record for (_, name), record in self._records.items() if record.backend is backend}
+            by_group = entries.by_group(backend.recorder.entries_to_compare() if records and backend.recorder else ())
+            for name, record in records.items():
+                if record.state and (own := _own_entries(record, by_group.get(name, {}))):
+                    units = backend.units(record.info, backend.accepted(record.state, own, live=record.live))
+                    yield Recorded(self._group(name, record), record.state.info, units)
+
     def locate(self) -> None:
         """Find the lines that issued NCCL's collectives. The main thread has long moved on from them."""
         for backend, recorded in self._last_entries.items():
-            if recorded and backend.recorder:
+            if recorded and backend.recorder and backend.on_gpu:
                 stacks: dict[int, list[frames.Place]]
                 stacks = self._torch.guarded("find where collectives were issued", backend.recorder.stacks, {})
                 records = [record for record in self._records.values() if record.backend is backend and stacks]
@@ -207,7 +237,7 @@ class Groups:
         return ""
 
     def groups(self) -> list[Group]:
-        return [_group(name, record) for (_, name), record in self._records.items()]
+        return [self._group(name, record) for (_, name), record in self._records.items()]
 
     def collectives(self, *, deep: bool, failed: bool) -> list[Collective]:
         """A send or receive that may be done without our knowing is left out, unless the script has `failed`."""
@@ -232,6 +262,10 @@ class Groups:
     @property
     def _live_records(self) -> list[_Record]:
         return [record for record in self._records.values() if record.live]
+
+    def _group(self, name: str, record: _Record) -> Group:
+        group, launched = _group(name, record), self.graphs.launched(record.state) if record.state else None
+        return group if launched is None else {**group, "launched": launched}
 
     def _note(self, state: GroupState) -> None:
         backend = state.info.backend
@@ -279,14 +313,19 @@ def _unfinished(record: _Record) -> list[Unit]:
     return [unit for unit in record.units if not entries.is_finished(unit) and not record.backend.awaits_handle(unit)]
 
 
-def _update(record: _Record, creations: dict[int, list[Entry]]) -> None:
+def _own_entries(record: _Record, creations: dict[int, list[Entry]]) -> list[Entry]:
     state = record.state
     own = creations[max(creations)] if creations else []
     if state and state.info.recorder_id is not None:
-        own = creations.get(state.info.recorder_id, [])
-    elif own and state and record.live and state.sequence_number == 0:
+        return creations.get(state.info.recorder_id, [])
+    if own and state and record.live and state.sequence_number == 0:
         # Entries under this name belong to an earlier group, unless the first call was recorded before it was counted.
-        own = own if own[0]["time_created_ns"] / 1e9 >= record.created_at else []
+        return own if own[0]["time_created_ns"] / 1e9 >= record.created_at else []
+    return own
+
+
+def _update(record: _Record, creations: dict[int, list[Entry]]) -> None:
+    state, own = record.state, _own_entries(record, creations)
     earlier = sum(not own or recorder_id < own[0]["pg_id"] for recorder_id in creations)
     record.creation = max(record.creation, earlier + 1)  # Polls miss a group that lives for less than one of them.
     own = record.backend.accepted(state, own, live=record.live) if state else own

@@ -10,7 +10,7 @@ from nccl_supervisor.ncclext.backends import c10d
 from nccl_supervisor.ncclext.observe import errors
 from nccl_supervisor.ncclext.observe.ending import ScriptEnd
 from nccl_supervisor.ncclext.observe.groups import Groups
-from nccl_supervisor.ncclext.shared import frames, reading
+from nccl_supervisor.ncclext.shared import frames, reading, steps
 from nccl_supervisor.ncclext.shared.frames import Step
 from nccl_supervisor.ncclext.shared.messages import Call, Ending, Error, Heartbeat, Look, LookRequest
 
@@ -73,6 +73,7 @@ class Observer:
             "in_collective_s": self._in_collective_s,
             "watchdog_error": groups.watchdog_error,
             "error_handling": groups.error_handling,
+            "usual_step_s": steps.usual_step_s(),
         }
 
     def look(self, request: LookRequest) -> Look:
@@ -147,6 +148,8 @@ class Observer:
         if self._parked_s < _SUSPECT_AFTER_S:
             return False
         if self._in_call:
+            return True
+        if self.groups.in_graphs and self._instruction and reading.blocked(self._instruction, on_gpu=True) != "NO":
             return True
         if not self.groups.exist or self.groups.known_idle:
             return False

@@ -20,6 +20,7 @@ FILES = {"holds": 1, "check": 1, "room": 2, "part": 1}
 
 BLOCK_BYTES = 1 << 16  # In a buffer, each part begins at a multiple of this, and zeros fill the gaps.
 MAX_PARTS = 128
+MAX_REPLICA_SETS = 32
 PART_KINDS = ("PRIVATE", "WEIGHTS", "SHARDS", "OTHER")
 
 
@@ -32,11 +33,28 @@ class Part(TypedDict):
     digest: str
 
 
+class ReplicaSum(TypedDict):
+    """As in proto/v1/keeping.proto."""
+
+    replicas: int
+    sum: int
+
+
+class NotFinite(TypedDict):
+    """As in proto/v1/keeping.proto."""
+
+    step: int
+    name: str
+    first_loss_step: int
+    last_loss_step: int
+
+
 class _Movable(TypedDict, total=False):
     """Workers and agents of earlier releases leave these out."""
 
     world_size: int
     parts: list[Part]
+    replica_sums: list[ReplicaSum]
 
 
 class Sealed(_Movable):
@@ -98,6 +116,7 @@ class Status(TypedDict, total=False):
     trouble: str
     first_step: int
     cost_s: float
+    not_finite: NotFinite
 
 
 class KeepNews(TypedDict, total=False):

@@ -83,7 +83,11 @@ class RankRange(TypedDict):
     step: int
 
 
-class Group(TypedDict):
+class _Replayed(TypedDict, total=False):
+    launched: int
+
+
+class Group(_Replayed):
     """One backend of a process group, as one rank sees it."""
 
     backend: str
@@ -156,6 +160,7 @@ class Heartbeat(TypedDict):
     in_collective_s: float
     watchdog_error: str
     error_handling: str
+    usual_step_s: float
 
 
 class Ending(TypedDict):
@@ -195,6 +200,66 @@ class BlindSpot(TypedDict):
     backend: str
     groups: list[str]
     on_gpu: bool
+
+
+class Mark(TypedDict):
+    """As in proto/v1/checks.proto, like the four classes below."""
+
+    seq: int
+    snapshot: int
+
+
+class Digest(TypedDict):
+    """What one rank passed to a range of one group's collectives."""
+
+    group: Group
+    of_arguments: bool
+    first_seq: int
+    values: str  # As base64.
+    marks: list[Mark]
+
+
+class Recalled(TypedDict):
+    """One collective of a digest."""
+
+    collective: Collective
+    arguments: str
+    may_be_misnumbered: bool
+
+
+class ParameterSum(TypedDict):
+    """The checksum of one parameter in one snapshot."""
+
+    replicas: int
+    name: str
+    sum: int
+
+
+class Checks(TypedDict, total=False):
+    """New digests, or the answer to a question."""
+
+    digests: list[Digest]
+    answers: int
+    recalled: Recalled
+    parameters: list[ParameterSum]
+    gpu_uuids: list[str]  # Those on which the worker has a context. The agent asks NVML about them.
+
+
+class Place(TypedDict):
+    """One collective of one group."""
+
+    backend: str
+    group: str
+    seq: int
+
+
+class Question(TypedDict, total=False):
+    """Its id, and one of the other keys."""
+
+    id: int
+    collective: Place
+    parameters_of: int
+    gpus: bool
 
 
 class Links(TypedDict):
@@ -296,6 +361,7 @@ class WorkerMessage(TypedDict, total=False):
     recorder: str  # The end of the Flight Recorder, as JSON.
     usage: Usage
     recipe: Recipe
+    checks: Checks
 
 
 class LookRequest(TypedDict):
@@ -312,6 +378,7 @@ class AgentMessage(TypedDict, total=False):
 
     version: int  # The one that both speak. It comes first, and only to a worker that has named a version.
     look: LookRequest
+    question: Question
     fence_within_s: float  # How long a save under way may take.
     abort: bool
     # For a worker whose processes the agent cannot see:

@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from nccl_supervisor.ncclext.keep import values
 from nccl_supervisor.ncclext.keep.kept import Kept, keep
 from nccl_supervisor.ncclext.keep.tree import UnkeepableError
@@ -144,6 +146,7 @@ class _Hooks:
         self._position: _Position
         self._committed_at = 0  # By Lightning's count, which has each optimizer's step.
         self._is_resuming = self._is_resumable = False
+        self._loss: Any = None
 
     def __reduce__(self) -> tuple[object, ...]:
         return callback, (self._further,)  # For ranks that Lightning spawns.
@@ -171,10 +174,11 @@ class _Hooks:
             trainer.fit_loop.on_iteration_done()  # Or it would leave out this epoch's step of a plateau scheduler.
         if trainer.global_step > self._committed_at:
             self._committed_at = trainer.global_step
-            self._kept.commit(resumable=self._is_resumable)
+            self._kept.commit(resumable=self._is_resumable, loss=self._loss)
 
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        loop = trainer.fit_loop
+    def on_train_batch_end(self, trainer: Any, _module: Any, outputs: Any, *_: Any) -> None:
+        loop, loss = trainer.fit_loop, outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        self._loss = loss.detach() if isinstance(loss, torch.Tensor) else None
         # From there Lightning would resume after the validation or the epoch's end, with no trace of either.
         is_boundary = trainer.is_last_batch or loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
         self._is_resumable = trainer.global_step > self._committed_at and not is_boundary

@@ -275,6 +275,8 @@ class KeptPast(google.protobuf.message.Message):
         """Two attempts failed in the same way, and the second got no further."""
         FINISHED: KeptPast._Ban.ValueType  # 3
         """The scripts ended well, so whatever their launcher starts next is new work."""
+        WRONG_COLLECTIVE: KeptPast._Ban.ValueType  # 4
+        DIVERGENCE: KeptPast._Ban.ValueType  # 5
 
     class Ban(_Ban, metaclass=_BanEnumTypeWrapper): ...
     NO_BAN: KeptPast.Ban.ValueType  # 0
@@ -283,6 +285,29 @@ class KeptPast(google.protobuf.message.Message):
     """Two attempts failed in the same way, and the second got no further."""
     FINISHED: KeptPast.Ban.ValueType  # 3
     """The scripts ended well, so whatever their launcher starts next is new work."""
+    WRONG_COLLECTIVE: KeptPast.Ban.ValueType  # 4
+    DIVERGENCE: KeptPast.Ban.ValueType  # 5
+
+    @typing.final
+    class Spoiled(google.protobuf.message.Message):
+        """Snapshots and steps in --keep-dir, by their ids, that may hold what a fault has computed."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ABOVE_FIELD_NUMBER: builtins.int
+        UP_TO_FIELD_NUMBER: builtins.int
+        WHY_FIELD_NUMBER: builtins.int
+        above: builtins.int
+        up_to: builtins.int
+        why: global___KeptPast.Ban.ValueType
+        def __init__(
+            self,
+            *,
+            above: builtins.int = ...,
+            up_to: builtins.int = ...,
+            why: global___KeptPast.Ban.ValueType = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["above", b"above", "up_to", b"up_to", "why", b"why"]) -> None: ...
 
     BANNED_UP_TO_FIELD_NUMBER: builtins.int
     BAN_FIELD_NUMBER: builtins.int
@@ -292,6 +317,8 @@ class KeptPast(google.protobuf.message.Message):
     KEEP_DIR_BANNED_UP_TO_FIELD_NUMBER: builtins.int
     RETIRED_UP_TO_FIELD_NUMBER: builtins.int
     SUPERSEDED_BELOW_FIELD_NUMBER: builtins.int
+    SPOILED_FIELD_NUMBER: builtins.int
+    BAD_STEP_FIELD_NUMBER: builtins.int
     banned_up_to: builtins.int
     """No snapshot with this id or a lower one is restored, and why."""
     ban: global___KeptPast.Ban.ValueType
@@ -305,6 +332,12 @@ class KeptPast(google.protobuf.message.Message):
     retired_up_to: builtins.int
     superseded_below: builtins.int
     """A snapshot with a lower id belongs to work that the job has since gone back on, or left far behind."""
+    bad_step: builtins.int
+    """The step by which numbers had gone bad, when the job was last restarted for that."""
+    @property
+    def spoiled(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeptPast.Spoiled]:
+        """The last few. None of these is restored, by this launch or a later one."""
+
     def __init__(
         self,
         *,
@@ -316,9 +349,14 @@ class KeptPast(google.protobuf.message.Message):
         keep_dir_banned_up_to: builtins.int = ...,
         retired_up_to: builtins.int = ...,
         superseded_below: builtins.int = ...,
+        spoiled: collections.abc.Iterable[global___KeptPast.Spoiled] | None = ...,
+        bad_step: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_reached_step", b"_reached_step", "reached_step", b"reached_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_reached_step", b"_reached_step", "ban", b"ban", "banned_up_to", b"banned_up_to", "fault", b"fault", "keep_dir_banned_up_to", b"keep_dir_banned_up_to", "reached_step", b"reached_step", "retired_up_to", b"retired_up_to", "step_s", b"step_s", "superseded_below", b"superseded_below"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_bad_step", b"_bad_step", "_reached_step", b"_reached_step", "bad_step", b"bad_step", "reached_step", b"reached_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_bad_step", b"_bad_step", "_reached_step", b"_reached_step", "bad_step", b"bad_step", "ban", b"ban", "banned_up_to", b"banned_up_to", "fault", b"fault", "keep_dir_banned_up_to", b"keep_dir_banned_up_to", "reached_step", b"reached_step", "retired_up_to", b"retired_up_to", "spoiled", b"spoiled", "step_s", b"step_s", "superseded_below", b"superseded_below"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_bad_step", b"_bad_step"]) -> typing.Literal["bad_step"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_reached_step", b"_reached_step"]) -> typing.Literal["reached_step"] | None: ...
 
 global___KeptPast = KeptPast

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from nccl_supervisor.proto.v1 import keeping_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_keeping__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'nccl_supervisor/proto/v1/keep_dir.proto\x12\x12nccl_supervisor.v1\x1a&nccl_supervisor/proto/v1/keeping.proto\"\xf1\x03\n\tDiskOrder\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x04step\x18\x02 \x01(\x0b\x32\x1f.nccl_supervisor.v1.WrittenStep\x12\x13\n\x0blaunched_at\x18\x03 \x01(\x01\x12\x32\n\x04list\x18\x04 \x01(\x0b\x32\".nccl_supervisor.v1.DiskOrder.ListH\x00\x12\x34\n\x05write\x18\x05 \x01(\x0b\x32#.nccl_supervisor.v1.DiskOrder.WriteH\x00\x12\x36\n\x06\x63ommit\x18\x06 \x01(\x0b\x32$.nccl_supervisor.v1.DiskOrder.CommitH\x00\x12\x38\n\x07\x64iscard\x18\x07 \x01(\x0b\x32%.nccl_supervisor.v1.DiskOrder.DiscardH\x00\x1a)\n\x04List\x12\x14\n\x0cretire_up_to\x18\x01 \x01(\x04\x12\x0b\n\x03why\x18\x02 \x01(\t\x1a\x30\n\x05Write\x12\'\n\x05parts\x18\x01 \x03(\x0b\x32\x18.nccl_supervisor.v1.Part\x1aH\n\x06\x43ommit\x12+\n\x05ranks\x18\x01 \x03(\x0b\x32\x1c.nccl_supervisor.v1.Snapshot\x12\x11\n\tparent_id\x18\x02 \x01(\x04\x1a\t\n\x07\x44iscardB\x06\n\x04kind\"\x80\x01\n\nDiskAnswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07trouble\x18\x02 \x01(\t\x12.\n\x05steps\x18\x03 \x03(\x0b\x32\x1f.nccl_supervisor.v1.WrittenStep\x12\x13\n\x0bpassed_over\x18\x04 \x01(\t\x12\x10\n\x08gave_way\x18\x05 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'nccl_supervisor/proto/v1/keep_dir.proto\x12\x12nccl_supervisor.v1\x1a&nccl_supervisor/proto/v1/keeping.proto\"\xda\x04\n\tDiskOrder\x12\n\n\x02id\x18\x01 \x01(\x04\x12-\n\x04step\x18\x02 \x01(\x0b\x32\x1f.nccl_supervisor.v1.WrittenStep\x12\x13\n\x0blaunched_at\x18\x03 \x01(\x01\x12\x32\n\x04list\x18\x04 \x01(\x0b\x32\".nccl_supervisor.v1.DiskOrder.ListH\x00\x12\x34\n\x05write\x18\x05 \x01(\x0b\x32#.nccl_supervisor.v1.DiskOrder.WriteH\x00\x12\x36\n\x06\x63ommit\x18\x06 \x01(\x0b\x32$.nccl_supervisor.v1.DiskOrder.CommitH\x00\x12\x38\n\x07\x64iscard\x18\x07 \x01(\x0b\x32%.nccl_supervisor.v1.DiskOrder.DiscardH\x00\x1a^\n\x04List\x12\x14\n\x0cretire_up_to\x18\x01 \x01(\x04\x12\x0b\n\x03why\x18\x02 \x01(\t\x12\x33\n\x06retire\x18\x03 \x03(\x0b\x32#.nccl_supervisor.v1.DiskOrder.Range\x1a\x32\n\x05Range\x12\r\n\x05\x61\x62ove\x18\x01 \x01(\x04\x12\r\n\x05up_to\x18\x02 \x01(\x04\x12\x0b\n\x03why\x18\x03 \x01(\t\x1a\x30\n\x05Write\x12\'\n\x05parts\x18\x01 \x03(\x0b\x32\x18.nccl_supervisor.v1.Part\x1aH\n\x06\x43ommit\x12+\n\x05ranks\x18\x01 \x03(\x0b\x32\x1c.nccl_supervisor.v1.Snapshot\x12\x11\n\tparent_id\x18\x02 \x01(\x04\x1a\t\n\x07\x44iscardB\x06\n\x04kind\"\x80\x01\n\nDiskAnswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07trouble\x18\x02 \x01(\t\x12.\n\x05steps\x18\x03 \x03(\x0b\x32\x1f.nccl_supervisor.v1.WrittenStep\x12\x13\n\x0bpassed_over\x18\x04 \x01(\t\x12\x10\n\x08gave_way\x18\x05 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,15 +23,17 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nccl_supervisor.proto.v1.ke
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_DISKORDER']._serialized_start=104
-  _globals['_DISKORDER']._serialized_end=601
+  _globals['_DISKORDER']._serialized_end=706
   _globals['_DISKORDER_LIST']._serialized_start=417
-  _globals['_DISKORDER_LIST']._serialized_end=458
-  _globals['_DISKORDER_WRITE']._serialized_start=460
-  _globals['_DISKORDER_WRITE']._serialized_end=508
-  _globals['_DISKORDER_COMMIT']._serialized_start=510
-  _globals['_DISKORDER_COMMIT']._serialized_end=582
-  _globals['_DISKORDER_DISCARD']._serialized_start=584
-  _globals['_DISKORDER_DISCARD']._serialized_end=593
-  _globals['_DISKANSWER']._serialized_start=604
-  _globals['_DISKANSWER']._serialized_end=732
+  _globals['_DISKORDER_LIST']._serialized_end=511
+  _globals['_DISKORDER_RANGE']._serialized_start=513
+  _globals['_DISKORDER_RANGE']._serialized_end=563
+  _globals['_DISKORDER_WRITE']._serialized_start=565
+  _globals['_DISKORDER_WRITE']._serialized_end=613
+  _globals['_DISKORDER_COMMIT']._serialized_start=615
+  _globals['_DISKORDER_COMMIT']._serialized_end=687
+  _globals['_DISKORDER_DISCARD']._serialized_start=689
+  _globals['_DISKORDER_DISCARD']._serialized_end=698
+  _globals['_DISKANSWER']._serialized_start=709
+  _globals['_DISKANSWER']._serialized_end=837
 # @@protoc_insertion_point(module_scope)

@@ -27,16 +27,41 @@ class DiskOrder(google.protobuf.message.Message):
 
         RETIRE_UP_TO_FIELD_NUMBER: builtins.int
         WHY_FIELD_NUMBER: builtins.int
+        RETIRE_FIELD_NUMBER: builtins.int
         retire_up_to: builtins.int
         """First mark the steps with this id or a lower one as never to be resumed, and write down why."""
         why: builtins.str
+        @property
+        def retire(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DiskOrder.Range]:
+            """Likewise, for the steps with an id in one of these ranges."""
+
         def __init__(
             self,
             *,
             retire_up_to: builtins.int = ...,
             why: builtins.str = ...,
+            retire: collections.abc.Iterable[global___DiskOrder.Range] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["retire_up_to", b"retire_up_to", "why", b"why"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["retire", b"retire", "retire_up_to", b"retire_up_to", "why", b"why"]) -> None: ...
+
+    @typing.final
+    class Range(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ABOVE_FIELD_NUMBER: builtins.int
+        UP_TO_FIELD_NUMBER: builtins.int
+        WHY_FIELD_NUMBER: builtins.int
+        above: builtins.int
+        up_to: builtins.int
+        why: builtins.str
+        def __init__(
+            self,
+            *,
+            above: builtins.int = ...,
+            up_to: builtins.int = ...,
+            why: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["above", b"above", "up_to", b"up_to", "why", b"why"]) -> None: ...
 
     @typing.final
     class Write(google.protobuf.message.Message):

@@ -85,6 +85,7 @@ class Snapshot(google.protobuf.message.Message):
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
     CHECKSUM_FIELD_NUMBER: builtins.int
+    REPLICA_SUMS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """That of the order which asked for it, so the same on every rank. A step may come again in a later attempt."""
     step: builtins.int
@@ -93,6 +94,10 @@ class Snapshot(google.protobuf.message.Message):
     checksum: builtins.int
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
+    @property
+    def replica_sums(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReplicaSum]:
+        """Only on the node that took it."""
+
     def __init__(
         self,
         *,
@@ -101,10 +106,61 @@ class Snapshot(google.protobuf.message.Message):
         world_size: builtins.int = ...,
         parts: collections.abc.Iterable[global___Part] | None = ...,
         checksum: builtins.int = ...,
+        replica_sums: collections.abc.Iterable[global___ReplicaSum] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "id", b"id", "parts", b"parts", "step", b"step", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checksum", b"checksum", "id", b"id", "parts", b"parts", "replica_sums", b"replica_sums", "step", b"step", "world_size", b"world_size"]) -> None: ...
 
 global___Snapshot = Snapshot
+
+@typing.final
+class ReplicaSum(google.protobuf.message.Message):
+    """The checksum of parameters that should be the same on several ranks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICAS_FIELD_NUMBER: builtins.int
+    SUM_FIELD_NUMBER: builtins.int
+    replicas: builtins.int
+    """The same on all of those ranks, and on no other."""
+    sum: builtins.int
+    def __init__(
+        self,
+        *,
+        replicas: builtins.int = ...,
+        sum: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["replicas", b"replicas", "sum", b"sum"]) -> None: ...
+
+global___ReplicaSum = ReplicaSum
+
+@typing.final
+class NotFinite(google.protobuf.message.Message):
+    """What one rank has found of numbers that are not finite. Steps are counted as `kept.step` is after their commit."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    FIRST_LOSS_STEP_FIELD_NUMBER: builtins.int
+    LAST_LOSS_STEP_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """At which it was found."""
+    name: builtins.str
+    """The first weight that is not, or else the first of an optimizer's tensors. Empty if only the loss is not."""
+    first_loss_step: builtins.int
+    """The last steps in a row whose loss was not. 0 if there are none since the rank's last snapshot."""
+    last_loss_step: builtins.int
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        name: builtins.str = ...,
+        first_loss_step: builtins.int = ...,
+        last_loss_step: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first_loss_step", b"first_loss_step", "last_loss_step", b"last_loss_step", "name", b"name", "step", b"step"]) -> None: ...
+
+global___NotFinite = NotFinite
 
 @typing.final
 class Holding(google.protobuf.message.Message):
@@ -295,6 +351,7 @@ class RankKeeping(google.protobuf.message.Message):
     RESIZED_FIELD_NUMBER: builtins.int
     FROM_KEEP_DIR_FIELD_NUMBER: builtins.int
     UNLOADABLE_FIELD_NUMBER: builtins.int
+    NOT_FINITE_FIELD_NUMBER: builtins.int
     stage: global___RankKeeping.Stage.ValueType
     order: builtins.int
     """The id of the last KeepOrder that its node has taken."""
@@ -334,6 +391,10 @@ class RankKeeping(google.protobuf.message.Message):
     def held(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Snapshot]:
         """What its node holds for it: at most two."""
 
+    @property
+    def not_finite(self) -> global___NotFinite:
+        """The first finding of this attempt."""
+
     def __init__(
         self,
         *,
@@ -357,9 +418,10 @@ class RankKeeping(google.protobuf.message.Message):
         resized: builtins.bool = ...,
         from_keep_dir: builtins.bool = ...,
         unloadable: builtins.bool = ...,
+        not_finite: global___NotFinite | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_first_step", b"_first_step", "first_step", b"first_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_first_step", b"_first_step", "answered", b"answered", "bytes", b"bytes", "checked", b"checked", "copying", b"copying", "cost_s", b"cost_s", "first_step", b"first_step", "from_keep_dir", b"from_keep_dir", "held", b"held", "late", b"late", "order", b"order", "refusal", b"refusal", "refused", b"refused", "resized", b"resized", "restored", b"restored", "since_commit_s", b"since_commit_s", "stage", b"stage", "step", b"step", "step_s", b"step_s", "trouble", b"trouble", "unloadable", b"unloadable"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_first_step", b"_first_step", "first_step", b"first_step", "not_finite", b"not_finite"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_first_step", b"_first_step", "answered", b"answered", "bytes", b"bytes", "checked", b"checked", "copying", b"copying", "cost_s", b"cost_s", "first_step", b"first_step", "from_keep_dir", b"from_keep_dir", "held", b"held", "late", b"late", "not_finite", b"not_finite", "order", b"order", "refusal", b"refusal", "refused", b"refused", "resized", b"resized", "restored", b"restored", "since_commit_s", b"since_commit_s", "stage", b"stage", "step", b"step", "step_s", b"step_s", "trouble", b"trouble", "unloadable", b"unloadable"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_first_step", b"_first_step"]) -> typing.Literal["first_step"] | None: ...
 
 global___RankKeeping = RankKeeping

@@ -142,6 +142,7 @@ class Group(google.protobuf.message.Message):
     TIMEOUT_S_FIELD_NUMBER: builtins.int
     ISSUED_FIELD_NUMBER: builtins.int
     DESTROYED_FIELD_NUMBER: builtins.int
+    LAUNCHED_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """"nccl", "gloo", or the name of a backend that we cannot read."""
     name: builtins.str
@@ -155,6 +156,8 @@ class Group(google.protobuf.message.Message):
     issued: builtins.int
     """Sequence number of the last collective that this rank issued."""
     destroyed: builtins.bool
+    launched: builtins.int
+    """Set once a CUDA graph has captured one of its collectives: how many this rank has launched, replays included."""
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankRange]:
         """Empty if the group came and went between two polls."""
@@ -171,8 +174,11 @@ class Group(google.protobuf.message.Message):
         timeout_s: builtins.float = ...,
         issued: builtins.int = ...,
         destroyed: builtins.bool = ...,
+        launched: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "created_at", b"created_at", "creation", b"creation", "description", b"description", "destroyed", b"destroyed", "issued", b"issued", "members", b"members", "name", b"name", "timeout_s", b"timeout_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_launched", b"_launched", "launched", b"launched"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_launched", b"_launched", "backend", b"backend", "created_at", b"created_at", "creation", b"creation", "description", b"description", "destroyed", b"destroyed", "issued", b"issued", "launched", b"launched", "members", b"members", "name", b"name", "timeout_s", b"timeout_s"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_launched", b"_launched"]) -> typing.Literal["launched"] | None: ...
 
 global___Group = Group
 
@@ -477,6 +483,7 @@ class Heartbeat(google.protobuf.message.Message):
     IN_COLLECTIVE_S_FIELD_NUMBER: builtins.int
     WATCHDOG_ERROR_FIELD_NUMBER: builtins.int
     ERROR_HANDLING_FIELD_NUMBER: builtins.int
+    USUAL_STEP_S_FIELD_NUMBER: builtins.int
     IN_DEBUGGER_FIELD_NUMBER: builtins.int
     phase: global___Heartbeat.Phase.ValueType
     progress: builtins.int
@@ -494,6 +501,8 @@ class Heartbeat(google.protobuf.message.Message):
     """The error state of PyTorch's watchdog: "COMM_ERROR", "TIMEOUT", "REMOTE_ERROR" or empty."""
     error_handling: builtins.str
     """How NCCL errors are handled, such as "async 3" or "blocking wait". Empty without an NCCL group."""
+    usual_step_s: builtins.float
+    """The median of the last times from one commit() to the next. 0 without them."""
     in_debugger: builtins.bool
     """The main thread has stopped in pdb or debugpy."""
     def __init__(
@@ -508,9 +517,10 @@ class Heartbeat(google.protobuf.message.Message):
         in_collective_s: builtins.float = ...,
         watchdog_error: builtins.str = ...,
         error_handling: builtins.str = ...,
+        usual_step_s: builtins.float = ...,
         in_debugger: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "error_handling", b"error_handling", "in_collective_s", b"in_collective_s", "in_debugger", b"in_debugger", "phase", b"phase", "progress", b"progress", "seems_waiting", b"seems_waiting", "still_s", b"still_s", "watchdog_error", b"watchdog_error", "watched_s", b"watched_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["collectives", b"collectives", "error_handling", b"error_handling", "in_collective_s", b"in_collective_s", "in_debugger", b"in_debugger", "phase", b"phase", "progress", b"progress", "seems_waiting", b"seems_waiting", "still_s", b"still_s", "usual_step_s", b"usual_step_s", "watchdog_error", b"watchdog_error", "watched_s", b"watched_s"]) -> None: ...
 
 global___Heartbeat = Heartbeat
 

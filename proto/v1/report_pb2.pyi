@@ -489,6 +489,9 @@ class Incident(google.protobuf.message.Message):
         STALL: Incident._Kind.ValueType  # 7
         STRAGGLER: Incident._Kind.ValueType  # 8
         NODE: Incident._Kind.ValueType  # 9
+        DIVERGENCE: Incident._Kind.ValueType  # 10
+        NUMERIC: Incident._Kind.ValueType  # 11
+        SLOWDOWN: Incident._Kind.ValueType  # 12
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     UNKNOWN: Incident.Kind.ValueType  # 0
@@ -501,6 +504,9 @@ class Incident(google.protobuf.message.Message):
     STALL: Incident.Kind.ValueType  # 7
     STRAGGLER: Incident.Kind.ValueType  # 8
     NODE: Incident.Kind.ValueType  # 9
+    DIVERGENCE: Incident.Kind.ValueType  # 10
+    NUMERIC: Incident.Kind.ValueType  # 11
+    SLOWDOWN: Incident.Kind.ValueType  # 12
 
     class _Action:
         ValueType = typing.NewType("ValueType", builtins.int)
@@ -541,6 +547,10 @@ class Incident(google.protobuf.message.Message):
         """Training was over, so there was nothing to start again."""
         OUT_OF_REACH: Incident._Result.ValueType  # 8
         """Every member is out of reach, so nothing can be ended or started."""
+        TOLD_TO_FAIL: Incident._Result.ValueType  # 9
+        """--on-bad-numbers is `fail`."""
+        BAD_AGAIN: Incident._Result.ValueType  # 10
+        """The numbers went bad at the same step after a restart."""
         ASKED_NOT_TO_RESTART: Incident._Result.ValueType  # 50
         """A rank exited with a status that --no-restart-status lists."""
         TOO_MANY_REPEATS: Incident._Result.ValueType  # 51
@@ -565,6 +575,10 @@ class Incident(google.protobuf.message.Message):
     """Training was over, so there was nothing to start again."""
     OUT_OF_REACH: Incident.Result.ValueType  # 8
     """Every member is out of reach, so nothing can be ended or started."""
+    TOLD_TO_FAIL: Incident.Result.ValueType  # 9
+    """--on-bad-numbers is `fail`."""
+    BAD_AGAIN: Incident.Result.ValueType  # 10
+    """The numbers went bad at the same step after a restart."""
     ASKED_NOT_TO_RESTART: Incident.Result.ValueType  # 50
     """A rank exited with a status that --no-restart-status lists."""
     TOO_MANY_REPEATS: Incident.Result.ValueType  # 51
@@ -593,6 +607,7 @@ class Incident(google.protobuf.message.Message):
     PROBABLY_REPEATED_S_FIELD_NUMBER: builtins.int
     NO_SAVE_SEEN_FIELD_NUMBER: builtins.int
     LOST_GPU_HOURS_FIELD_NUMBER: builtins.int
+    BAD_NUMBERS_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     kind: global___Incident.Kind.ValueType
     action: global___Incident.Action.ValueType
@@ -649,6 +664,10 @@ class Incident(google.protobuf.message.Message):
     def logs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.node_record_pb2.LogFile]:
         """The files with the output of the first few ranks at fault, or of rank 0 if none is."""
 
+    @property
+    def bad_numbers(self) -> global___BadNumbers:
+        """Set for a `divergence` or `numeric` incident."""
+
     def __init__(
         self,
         *,
@@ -675,12 +694,41 @@ class Incident(google.protobuf.message.Message):
         probably_repeated_s: builtins.float = ...,
         no_save_seen: builtins.bool = ...,
         lost_gpu_hours: builtins.float = ...,
+        bad_numbers: global___BadNumbers | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "evidence", b"evidence", "pair_check", b"pair_check", "phases", b"phases", "recovery_s", b"recovery_s", "resumption", b"resumption"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "logs", b"logs", "lost_gpu_hours", b"lost_gpu_hours", "lost_s", b"lost_s", "no_save_seen", b"no_save_seen", "outcome", b"outcome", "pair_check", b"pair_check", "phases", b"phases", "probably_repeated_s", b"probably_repeated_s", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "repeats", b"repeats", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "bad_numbers", b"bad_numbers", "evidence", b"evidence", "pair_check", b"pair_check", "phases", b"phases", "recovery_s", b"recovery_s", "resumption", b"resumption"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "bad_numbers", b"bad_numbers", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "logs", b"logs", "lost_gpu_hours", b"lost_gpu_hours", "lost_s", b"lost_s", "no_save_seen", b"no_save_seen", "outcome", b"outcome", "pair_check", b"pair_check", "phases", b"phases", "probably_repeated_s", b"probably_repeated_s", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "repeats", b"repeats", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_s", b"_recovery_s"]) -> typing.Literal["recovery_s"] | None: ...
 
 global___Incident = Incident
+
+@typing.final
+class BadNumbers(google.protobuf.message.Message):
+    """Where numbers went bad. Steps are counted as `kept.step` is after their commit."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLEAN_STEP_FIELD_NUMBER: builtins.int
+    BAD_STEP_FIELD_NUMBER: builtins.int
+    PARAMETER_FIELD_NUMBER: builtins.int
+    clean_step: builtins.int
+    """The last step that is known to have been good, if one is."""
+    bad_step: builtins.int
+    """The first that is known to be bad."""
+    parameter: builtins.str
+    """The first tensor that is. Empty if that is not known, or if only the loss is."""
+    def __init__(
+        self,
+        *,
+        clean_step: builtins.int | None = ...,
+        bad_step: builtins.int = ...,
+        parameter: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_clean_step", b"_clean_step", "clean_step", b"clean_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_clean_step", b"_clean_step", "bad_step", b"bad_step", "clean_step", b"clean_step", "parameter", b"parameter"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_clean_step", b"_clean_step"]) -> typing.Literal["clean_step"] | None: ...
+
+global___BadNumbers = BadNumbers
 
 @typing.final
 class Phases(google.protobuf.message.Message):

@@ -12,6 +12,7 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from nccl_supervisor.proto.v1 import checks_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_checks__pb2
 from nccl_supervisor.proto.v1 import keep_dir_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_keep__dir__pb2
 from nccl_supervisor.proto.v1 import keeping_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_keeping__pb2
 from nccl_supervisor.proto.v1 import node_record_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_node__record__pb2
@@ -20,79 +21,81 @@ from nccl_supervisor.proto.v1 import pair_check_pb2 as nccl__supervisor_dot_prot
 from nccl_supervisor.proto.v1 import report_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_report__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)nccl_supervisor/proto/v1/supervisor.proto\x12\x12nccl_supervisor.v1\x1a\'nccl_supervisor/proto/v1/keep_dir.proto\x1a&nccl_supervisor/proto/v1/keeping.proto\x1a*nccl_supervisor/proto/v1/node_record.proto\x1a*nccl_supervisor/proto/v1/observation.proto\x1a)nccl_supervisor/proto/v1/pair_check.proto\x1a%nccl_supervisor/proto/v1/report.proto\"\x81\x05\n\x0c\x41gentMessage\x12\x14\n\x07\x61ttempt\x18\x01 \x01(\rH\x01\x88\x01\x01\x12*\n\x05hello\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.HelloH\x00\x12\x38\n\x0cobservations\x18\x03 \x01(\x0b\x32 .nccl_supervisor.v1.ObservationsH\x00\x12,\n\x06\x66\x65nced\x18\x04 \x01(\x0b\x32\x1a.nccl_supervisor.v1.FencedH\x00\x12*\n\x05ready\x18\x05 \x01(\x0b\x32\x19.nccl_supervisor.v1.ReadyH\x00\x12.\n\x07leaving\x18\x06 \x01(\x0b\x32\x1b.nccl_supervisor.v1.LeavingH\x00\x12,\n\x03ras\x18\x07 \x01(\x0b\x32\x1d.nccl_supervisor.v1.RasAnswerH\x00\x12/\n\x04kept\x18\x08 \x01(\x0b\x32\x1f.nccl_supervisor.v1.NodeKeepingH\x00\x12\x35\n\x0bpair_answer\x18\t \x01(\x0b\x32\x1e.nccl_supervisor.v1.PairAnswerH\x00\x12.\n\x04\x64isk\x18\n \x01(\x0b\x32\x1e.nccl_supervisor.v1.DiskAnswerH\x00\x12\x30\n\x06record\x18( \x01(\x0b\x32\x1e.nccl_supervisor.v1.NodeRecordH\x00\x12,\n\x06output\x18) \x01(\x0b\x32\x1a.nccl_supervisor.v1.OutputH\x00\x12\x31\n\tlog_piece\x18* \x01(\x0b\x32\x1c.nccl_supervisor.v1.LogPieceH\x00\x42\x06\n\x04\x62odyB\n\n\x08_attempt\"\xc8\x03\n\x05Hello\x12(\n\x03job\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.JobSpec\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07workers\x18\x04 \x01(\r\x12\x14\n\x0cwants_report\x18\x05 \x01(\x08\x12\x16\n\tnode_rank\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10hosts_supervisor\x18\x07 \x01(\x08\x12\x0e\n\x06joined\x18\x08 \x01(\x08\x12(\n\x05start\x18\t \x01(\x0b\x32\x19.nccl_supervisor.v1.Start\x12&\n\x04plan\x18\n \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12*\n\x06report\x18\x0b \x01(\x0b\x32\x1a.nccl_supervisor.v1.Report\x12\x0f\n\x07sidecar\x18\x0c \x01(\x08\x12\x13\n\x0bkeeps_state\x18\r \x01(\x08\x12,\n\x05state\x18\x0e \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopy\x12\x14\n\x0c\x63hecks_pairs\x18\x14 \x01(\x08\x12\x16\n\x0e\x63ommand_digest\x18( \x01(\tB\x0c\n\n_node_rank\"M\n\tStateCopy\x12\x0c\n\x04term\x18\x01 \x01(\x04\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x11\n\tjob_state\x18\x03 \x01(\x0c\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\"\x97\x04\n\x07JobSpec\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tmin_nodes\x18\x03 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x04 \x01(\r\x12\x1b\n\x0ehang_timeout_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x62usy_timeout_s\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0fstall_timeout_s\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rmax_backoff_s\x18\x08 \x01(\x01\x12\x1a\n\x12shutdown_timeout_s\x18\t \x01(\x01\x12\x11\n\tmax_nodes\x18\n \x01(\r\x12\x16\n\x0enode_timeout_s\x18\x0b \x01(\x01\x12\x16\n\x0ejoin_timeout_s\x18\x0c \x01(\x01\x12\x13\n\x0blast_call_s\x18\r \x01(\x01\x12\x10\n\x08\x65scorted\x18\x0e \x01(\x08\x12\x19\n\x0ckeep_every_s\x18\x0f \x01(\x01H\x03\x88\x01\x01\x12\x1a\n\rrenew_after_s\x18\x32 \x01(\x01H\x04\x88\x01\x01\x12\x13\n\x0bmax_repeats\x18\x33 \x01(\r\x12\x1b\n\x13no_restart_statuses\x18\x34 \x03(\r\x12\x0e\n\x06script\x18( \x01(\tB\x11\n\x0f_hang_timeout_sB\x11\n\x0f_busy_timeout_sB\x12\n\x10_stall_timeout_sB\x0f\n\r_keep_every_sB\x10\n\x0e_renew_after_s\"\x7f\n\x0cObservations\x12\x32\n\x05ranks\x18\x01 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\x0f\n\x07look_id\x18\x02 \x01(\x04\x12\x0e\n\x06serial\x18\x03 \x01(\x04\x12\x1a\n\x12slowed_by_standbys\x18\x04 \x01(\x08\"\x08\n\x06\x46\x65nced\"\xa8\x01\n\x05Ready\x12*\n\x05store\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x0f\n\x07\x61\x62orted\x18\x02 \x01(\r\x12\x0f\n\x07gave_up\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x62ort_s\x18\x04 \x01(\x01\x12\x16\n\x0erecorder_dumps\x18\x05 \x01(\t\x12(\n\x05offer\x18\x06 \x01(\x0b\x32\x19.nccl_supervisor.v1.Offer\"|\n\x05Offer\x12\x12\n\nfirst_rank\x18\x01 \x01(\r\x12\x0f\n\x07workers\x18\x02 \x01(\r\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12\x12\n\nstore_port\x18\x04 \x01(\r\x12\x10\n\x08restarts\x18\x05 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x06 \x01(\r\"%\n\x07\x41\x64\x64ress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\"s\n\x07Leaving\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05unfit\x18\x03 \x01(\x08\x12\x18\n\x0b\x65xit_status\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07\x64rained\x18\x05 \x01(\x08\x42\x0e\n\x0c_exit_status\"\x93\x07\n\x11SupervisorMessage\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12*\n\x05start\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.StartH\x00\x12/\n\x04look\x18\x03 \x01(\x0b\x32\x1f.nccl_supervisor.v1.LookRequestH\x00\x12*\n\x05\x66\x65nce\x18\x04 \x01(\x0b\x32\x19.nccl_supervisor.v1.FenceH\x00\x12\x30\n\x08teardown\x18\x05 \x01(\x0b\x32\x1c.nccl_supervisor.v1.TeardownH\x00\x12(\n\x04stop\x18\x06 \x01(\x0b\x32\x18.nccl_supervisor.v1.StopH\x00\x12&\n\x03\x65nd\x18\x07 \x01(\x0b\x32\x17.nccl_supervisor.v1.EndH\x00\x12,\n\x06notice\x18\x08 \x01(\x0b\x32\x1a.nccl_supervisor.v1.NoticeH\x00\x12,\n\x06report\x18\t \x01(\x0b\x32\x1a.nccl_supervisor.v1.ReportH\x00\x12.\n\x07welcome\x18\n \x01(\x0b\x32\x1b.nccl_supervisor.v1.WelcomeH\x00\x12\x10\n\x06hold_s\x18\x0c \x01(\x01H\x00\x12-\n\x07\x61sk_ras\x18\r \x01(\x0b\x32\x1a.nccl_supervisor.v1.AskRasH\x00\x12.\n\x05state\x18\x0e \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopyH\x00\x12-\n\x04keep\x18\x10 \x01(\x0b\x32\x1d.nccl_supervisor.v1.KeepOrderH\x00\x12-\n\x04\x64isk\x18\x11 \x01(\x0b\x32\x1d.nccl_supervisor.v1.DiskOrderH\x00\x12,\n\x06\x66orget\x18\x12 \x01(\x0b\x32\x1a.nccl_supervisor.v1.ForgetH\x00\x12,\n\x05leave\x18\x13 \x01(\x0b\x32\x1b.nccl_supervisor.v1.LeavingH\x00\x12\x33\n\npair_order\x18\x14 \x01(\x0b\x32\x1d.nccl_supervisor.v1.PairOrderH\x00\x12\x36\n\x08read_log\x18( \x01(\x0b\x32\".nccl_supervisor.v1.ReadLogRequestH\x00\x12&\n\x04plan\x18\x0b \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12\x0c\n\x04term\x18\x0f \x01(\x04\x42\x06\n\x04\x62ody\"z\n\x07Welcome\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x11\n\thost_node\x18\x02 \x01(\t\x12\x16\n\x0eorders_keeping\x18\x03 \x01(\x08\x12\x18\n\x10moves_kept_state\x18\x04 \x01(\x08\x12\x1a\n\x12knows_budget_flags\x18\x32 \x01(\x08\"\x08\n\x06\x46orget\"\xcc\x01\n\x04Plan\x12/\n\x05state\x18\x01 \x01(\x0e\x32 .nccl_supervisor.v1.Report.State\x12\x13\n\x0b\x65xit_status\x18\x02 \x01(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x10\n\x08restarts\x18\x04 \x01(\r\x12\x0e\n\x06\x62lamed\x18\x05 \x03(\r\x12/\n\x05\x63\x61use\x18\x06 \x01(\x0e\x32 .nccl_supervisor.v1.Report.Cause\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\r\n\x05\x66inal\x18\x08 \x01(\x08\"\xc5\x01\n\x05Start\x12\x11\n\tnode_rank\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x12\n\nfirst_rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12*\n\x05store\x18\x05 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x10\n\x08restarts\x18\x06 \x01(\r\x12\n\n\x02id\x18\x07 \x01(\t\x12\x12\n\nnode_sizes\x18\x08 \x03(\r\x12\x14\n\x0cmax_restarts\x18\t \x01(\r\"I\n\x0bLookRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x65\x65p\x18\x02 \x01(\x08\x12\x10\n\x08\x65vidence\x18\x03 \x01(\x08\x12\x0e\n\x06locate\x18\x04 \x01(\x08\"\x08\n\x06\x41skRas\"\x07\n\x05\x46\x65nce\"0\n\x08Teardown\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\x12\x15\n\rleave_running\x18\x02 \x01(\x08\"(\n\x04Stop\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x10\n\x08reminder\x18\x02 \x01(\x08\"\x1a\n\x03\x45nd\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\x05\"\x82\x01\n\x06Notice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttraceback\x18\x02 \x01(\t\x12\x16\n\x0etraceback_rank\x18\x03 \x01(\r\x12\x13\n\x0bincident_at\x18\n \x01(\x01\x12\x14\n\x0coutput_ranks\x18\x0b \x03(\r\x12\x14\n\x0c\x65nds_attempt\x18\x0c \x01(\x08\"F\n\x10GetStatusRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07or_past\x18\x02 \x01(\x08\x12\x14\n\x0cwithout_look\x18\x03 \x01(\x08\"e\n\x11GetStatusResponse\x12(\n\x04jobs\x18\x01 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Report\x12\x0c\n\x04past\x18\x02 \x01(\x08\x12\x18\n\x10history_troubles\x18\x03 \x03(\t\"$\n\x0fListJobsRequest\x12\x11\n\tdescribed\x18\x01 \x01(\r\"X\n\x10ListJobsResponse\x12*\n\x04jobs\x18\x01 \x03(\x0b\x32\x1c.nccl_supervisor.v1.JobEntry\x12\x18\n\x10history_troubles\x18\x02 \x03(\t\"\xba\x03\n\x08JobEntry\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0e\n\x06script\x18\x03 \x01(\t\x12\x12\n\nstarted_at\x18\x04 \x01(\x01\x12\x0f\n\x07running\x18\x05 \x01(\x08\x12\x10\n\x08\x64\x65serted\x18\x06 \x01(\x08\x12\x11\n\tdescribed\x18\x07 \x01(\x08\x12/\n\x05state\x18\x08 \x01(\x0e\x32 .nccl_supervisor.v1.Report.State\x12\x18\n\x0b\x65xit_status\x18\t \x01(\x05H\x00\x88\x01\x01\x12\x36\n\x0c\x65nding_cause\x18\n \x01(\x0e\x32 .nccl_supervisor.v1.Report.Cause\x12\x12\n\nupdated_at\x18\x0b \x01(\x01\x12\x12\n\nrank_count\x18\x0c \x01(\r\x12\x10\n\x08restarts\x18\r \x01(\r\x12\x16\n\x0eincident_count\x18\x0e \x01(\r\x12\x0e\n\x06lost_s\x18\x0f \x01(\x01\x12\x1b\n\x13probably_repeated_s\x18\x10 \x01(\x01\x12\x11\n\tgpu_hours\x18\x11 \x01(\x01\x12\x16\n\x0elost_gpu_hours\x18\x12 \x01(\x01\x42\x0e\n\x0c_exit_status\"\x1d\n\x0eInspectRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"?\n\x0fInspectResponse\x12,\n\x04jobs\x18\x01 \x03(\x0b\x32\x1e.nccl_supervisor.v1.Inspection\"j\n\nInspection\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x32\n\x05ranks\x18\x03 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\n\n\x02id\x18\x04 \x01(\t\"\xee\x01\n\x0e\x43ontrolRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12;\n\x07\x63ommand\x18\x02 \x01(\x0e\x32*.nccl_supervisor.v1.ControlRequest.Command\x12\x0e\n\x06hold_s\x18\x03 \x01(\x01\x12\x11\n\tfrom_disk\x18\x04 \x01(\x08\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x14\n\x0cmax_restarts\x18\x06 \x01(\r\"K\n\x07\x43ommand\x12\x08\n\x04NONE\x10\x00\x12\x0b\n\x07RESTART\x10\x01\x12\x08\n\x04STOP\x10\x02\x12\x08\n\x04HOLD\x10\x03\x12\t\n\x05\x44RAIN\x10\x04\x12\n\n\x06\x42UDGET\x10\x05\"\x11\n\x0f\x43ontrolResponse2\x89\x04\n\nSupervisor\x12U\n\x06\x41ttach\x12 .nccl_supervisor.v1.AgentMessage\x1a%.nccl_supervisor.v1.SupervisorMessage(\x01\x30\x01\x12X\n\tGetStatus\x12$.nccl_supervisor.v1.GetStatusRequest\x1a%.nccl_supervisor.v1.GetStatusResponse\x12R\n\x07Inspect\x12\".nccl_supervisor.v1.InspectRequest\x1a#.nccl_supervisor.v1.InspectResponse\x12R\n\x07\x43ontrol\x12\".nccl_supervisor.v1.ControlRequest\x1a#.nccl_supervisor.v1.ControlResponse\x12U\n\x08ListJobs\x12#.nccl_supervisor.v1.ListJobsRequest\x1a$.nccl_supervisor.v1.ListJobsResponse\x12K\n\x07ReadLog\x12\".nccl_supervisor.v1.ReadLogRequest\x1a\x1c.nccl_supervisor.v1.LogPieceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)nccl_supervisor/proto/v1/supervisor.proto\x12\x12nccl_supervisor.v1\x1a%nccl_supervisor/proto/v1/checks.proto\x1a\'nccl_supervisor/proto/v1/keep_dir.proto\x1a&nccl_supervisor/proto/v1/keeping.proto\x1a*nccl_supervisor/proto/v1/node_record.proto\x1a*nccl_supervisor/proto/v1/observation.proto\x1a)nccl_supervisor/proto/v1/pair_check.proto\x1a%nccl_supervisor/proto/v1/report.proto\"\x81\x05\n\x0c\x41gentMessage\x12\x14\n\x07\x61ttempt\x18\x01 \x01(\rH\x01\x88\x01\x01\x12*\n\x05hello\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.HelloH\x00\x12\x38\n\x0cobservations\x18\x03 \x01(\x0b\x32 .nccl_supervisor.v1.ObservationsH\x00\x12,\n\x06\x66\x65nced\x18\x04 \x01(\x0b\x32\x1a.nccl_supervisor.v1.FencedH\x00\x12*\n\x05ready\x18\x05 \x01(\x0b\x32\x19.nccl_supervisor.v1.ReadyH\x00\x12.\n\x07leaving\x18\x06 \x01(\x0b\x32\x1b.nccl_supervisor.v1.LeavingH\x00\x12,\n\x03ras\x18\x07 \x01(\x0b\x32\x1d.nccl_supervisor.v1.RasAnswerH\x00\x12/\n\x04kept\x18\x08 \x01(\x0b\x32\x1f.nccl_supervisor.v1.NodeKeepingH\x00\x12\x35\n\x0bpair_answer\x18\t \x01(\x0b\x32\x1e.nccl_supervisor.v1.PairAnswerH\x00\x12.\n\x04\x64isk\x18\n \x01(\x0b\x32\x1e.nccl_supervisor.v1.DiskAnswerH\x00\x12\x30\n\x06record\x18( \x01(\x0b\x32\x1e.nccl_supervisor.v1.NodeRecordH\x00\x12,\n\x06output\x18) \x01(\x0b\x32\x1a.nccl_supervisor.v1.OutputH\x00\x12\x31\n\tlog_piece\x18* \x01(\x0b\x32\x1c.nccl_supervisor.v1.LogPieceH\x00\x42\x06\n\x04\x62odyB\n\n\x08_attempt\"\xc8\x03\n\x05Hello\x12(\n\x03job\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.JobSpec\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07workers\x18\x04 \x01(\r\x12\x14\n\x0cwants_report\x18\x05 \x01(\x08\x12\x16\n\tnode_rank\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x10hosts_supervisor\x18\x07 \x01(\x08\x12\x0e\n\x06joined\x18\x08 \x01(\x08\x12(\n\x05start\x18\t \x01(\x0b\x32\x19.nccl_supervisor.v1.Start\x12&\n\x04plan\x18\n \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12*\n\x06report\x18\x0b \x01(\x0b\x32\x1a.nccl_supervisor.v1.Report\x12\x0f\n\x07sidecar\x18\x0c \x01(\x08\x12\x13\n\x0bkeeps_state\x18\r \x01(\x08\x12,\n\x05state\x18\x0e \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopy\x12\x14\n\x0c\x63hecks_pairs\x18\x14 \x01(\x08\x12\x16\n\x0e\x63ommand_digest\x18( \x01(\tB\x0c\n\n_node_rank\"M\n\tStateCopy\x12\x0c\n\x04term\x18\x01 \x01(\x04\x12\x10\n\x08revision\x18\x02 \x01(\x04\x12\x11\n\tjob_state\x18\x03 \x01(\x0c\x12\r\n\x05\x61ge_s\x18\x04 \x01(\x01\"\xd4\x05\n\x07JobSpec\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\tmin_nodes\x18\x03 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x04 \x01(\r\x12\x1b\n\x0ehang_timeout_s\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0e\x62usy_timeout_s\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0fstall_timeout_s\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x15\n\rmax_backoff_s\x18\x08 \x01(\x01\x12\x1a\n\x12shutdown_timeout_s\x18\t \x01(\x01\x12\x11\n\tmax_nodes\x18\n \x01(\r\x12\x16\n\x0enode_timeout_s\x18\x0b \x01(\x01\x12\x16\n\x0ejoin_timeout_s\x18\x0c \x01(\x01\x12\x13\n\x0blast_call_s\x18\r \x01(\x01\x12\x10\n\x08\x65scorted\x18\x0e \x01(\x08\x12\x19\n\x0ckeep_every_s\x18\x0f \x01(\x01H\x03\x88\x01\x01\x12<\n\x0eon_bad_numbers\x18\x10 \x01(\x0e\x32$.nccl_supervisor.v1.JobSpec.Response\x12\x41\n\x13on_wrong_collective\x18\x11 \x01(\x0e\x32$.nccl_supervisor.v1.JobSpec.Response\x12\x1a\n\rrenew_after_s\x18\x32 \x01(\x01H\x04\x88\x01\x01\x12\x13\n\x0bmax_repeats\x18\x33 \x01(\r\x12\x1b\n\x13no_restart_statuses\x18\x34 \x03(\r\x12\x0e\n\x06script\x18( \x01(\t\":\n\x08Response\x12\x0b\n\x07\x44\x45\x46\x41ULT\x10\x00\x12\n\n\x06REPORT\x10\x01\x12\x0b\n\x07RESTART\x10\x02\x12\x08\n\x04\x46\x41IL\x10\x03\x42\x11\n\x0f_hang_timeout_sB\x11\n\x0f_busy_timeout_sB\x12\n\x10_stall_timeout_sB\x0f\n\r_keep_every_sB\x10\n\x0e_renew_after_s\"\xaf\x01\n\x0cObservations\x12\x32\n\x05ranks\x18\x01 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\x0f\n\x07look_id\x18\x02 \x01(\x04\x12\x0e\n\x06serial\x18\x03 \x01(\x04\x12\x1a\n\x12slowed_by_standbys\x18\x04 \x01(\x08\x12.\n\x06\x63hecks\x18\x05 \x03(\x0b\x32\x1e.nccl_supervisor.v1.RankChecks\"\x08\n\x06\x46\x65nced\"\xa8\x01\n\x05Ready\x12*\n\x05store\x18\x01 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x0f\n\x07\x61\x62orted\x18\x02 \x01(\r\x12\x0f\n\x07gave_up\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x62ort_s\x18\x04 \x01(\x01\x12\x16\n\x0erecorder_dumps\x18\x05 \x01(\t\x12(\n\x05offer\x18\x06 \x01(\x0b\x32\x19.nccl_supervisor.v1.Offer\"|\n\x05Offer\x12\x12\n\nfirst_rank\x18\x01 \x01(\r\x12\x0f\n\x07workers\x18\x02 \x01(\r\x12\x12\n\nworld_size\x18\x03 \x01(\r\x12\x12\n\nstore_port\x18\x04 \x01(\r\x12\x10\n\x08restarts\x18\x05 \x01(\r\x12\x14\n\x0cmax_restarts\x18\x06 \x01(\r\"%\n\x07\x41\x64\x64ress\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\"s\n\x07Leaving\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\r\n\x05unfit\x18\x03 \x01(\x08\x12\x18\n\x0b\x65xit_status\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07\x64rained\x18\x05 \x01(\x08\x42\x0e\n\x0c_exit_status\"\xc5\x07\n\x11SupervisorMessage\x12\x0f\n\x07\x61ttempt\x18\x01 \x01(\r\x12*\n\x05start\x18\x02 \x01(\x0b\x32\x19.nccl_supervisor.v1.StartH\x00\x12/\n\x04look\x18\x03 \x01(\x0b\x32\x1f.nccl_supervisor.v1.LookRequestH\x00\x12*\n\x05\x66\x65nce\x18\x04 \x01(\x0b\x32\x19.nccl_supervisor.v1.FenceH\x00\x12\x30\n\x08teardown\x18\x05 \x01(\x0b\x32\x1c.nccl_supervisor.v1.TeardownH\x00\x12(\n\x04stop\x18\x06 \x01(\x0b\x32\x18.nccl_supervisor.v1.StopH\x00\x12&\n\x03\x65nd\x18\x07 \x01(\x0b\x32\x17.nccl_supervisor.v1.EndH\x00\x12,\n\x06notice\x18\x08 \x01(\x0b\x32\x1a.nccl_supervisor.v1.NoticeH\x00\x12,\n\x06report\x18\t \x01(\x0b\x32\x1a.nccl_supervisor.v1.ReportH\x00\x12.\n\x07welcome\x18\n \x01(\x0b\x32\x1b.nccl_supervisor.v1.WelcomeH\x00\x12\x10\n\x06hold_s\x18\x0c \x01(\x01H\x00\x12-\n\x07\x61sk_ras\x18\r \x01(\x0b\x32\x1a.nccl_supervisor.v1.AskRasH\x00\x12.\n\x05state\x18\x0e \x01(\x0b\x32\x1d.nccl_supervisor.v1.StateCopyH\x00\x12-\n\x04keep\x18\x10 \x01(\x0b\x32\x1d.nccl_supervisor.v1.KeepOrderH\x00\x12-\n\x04\x64isk\x18\x11 \x01(\x0b\x32\x1d.nccl_supervisor.v1.DiskOrderH\x00\x12,\n\x06\x66orget\x18\x12 \x01(\x0b\x32\x1a.nccl_supervisor.v1.ForgetH\x00\x12,\n\x05leave\x18\x13 \x01(\x0b\x32\x1b.nccl_supervisor.v1.LeavingH\x00\x12\x33\n\npair_order\x18\x14 \x01(\x0b\x32\x1d.nccl_supervisor.v1.PairOrderH\x00\x12\x36\n\x08read_log\x18( \x01(\x0b\x32\".nccl_supervisor.v1.ReadLogRequestH\x00\x12\x30\n\x08question\x18\x15 \x01(\x0b\x32\x1c.nccl_supervisor.v1.QuestionH\x00\x12&\n\x04plan\x18\x0b \x01(\x0b\x32\x18.nccl_supervisor.v1.Plan\x12\x0c\n\x04term\x18\x0f \x01(\x04\x42\x06\n\x04\x62ody\"z\n\x07Welcome\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x11\n\thost_node\x18\x02 \x01(\t\x12\x16\n\x0eorders_keeping\x18\x03 \x01(\x08\x12\x18\n\x10moves_kept_state\x18\x04 \x01(\x08\x12\x1a\n\x12knows_budget_flags\x18\x32 \x01(\x08\"\x08\n\x06\x46orget\"\xcc\x01\n\x04Plan\x12/\n\x05state\x18\x01 \x01(\x0e\x32 .nccl_supervisor.v1.Report.State\x12\x13\n\x0b\x65xit_status\x18\x02 \x01(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x10\n\x08restarts\x18\x04 \x01(\r\x12\x0e\n\x06\x62lamed\x18\x05 \x03(\r\x12/\n\x05\x63\x61use\x18\x06 \x01(\x0e\x32 .nccl_supervisor.v1.Report.Cause\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\r\n\x05\x66inal\x18\x08 \x01(\x08\"\xc5\x01\n\x05Start\x12\x11\n\tnode_rank\x18\x01 \x01(\r\x12\r\n\x05nodes\x18\x02 \x01(\r\x12\x12\n\nfirst_rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12*\n\x05store\x18\x05 \x01(\x0b\x32\x1b.nccl_supervisor.v1.Address\x12\x10\n\x08restarts\x18\x06 \x01(\r\x12\n\n\x02id\x18\x07 \x01(\t\x12\x12\n\nnode_sizes\x18\x08 \x03(\r\x12\x14\n\x0cmax_restarts\x18\t \x01(\r\"I\n\x0bLookRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x65\x65p\x18\x02 \x01(\x08\x12\x10\n\x08\x65vidence\x18\x03 \x01(\x08\x12\x0e\n\x06locate\x18\x04 \x01(\x08\"\x08\n\x06\x41skRas\"\x07\n\x05\x46\x65nce\"0\n\x08Teardown\x12\r\n\x05\x61\x62ort\x18\x01 \x01(\x08\x12\x15\n\rleave_running\x18\x02 \x01(\x08\"(\n\x04Stop\x12\x0e\n\x06signal\x18\x01 \x01(\r\x12\x10\n\x08reminder\x18\x02 \x01(\x08\"\x1a\n\x03\x45nd\x12\x13\n\x0b\x65xit_status\x18\x01 \x01(\x05\"\x82\x01\n\x06Notice\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttraceback\x18\x02 \x01(\t\x12\x16\n\x0etraceback_rank\x18\x03 \x01(\r\x12\x13\n\x0bincident_at\x18\n \x01(\x01\x12\x14\n\x0coutput_ranks\x18\x0b \x03(\r\x12\x14\n\x0c\x65nds_attempt\x18\x0c \x01(\x08\"F\n\x10GetStatusRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07or_past\x18\x02 \x01(\x08\x12\x14\n\x0cwithout_look\x18\x03 \x01(\x08\"e\n\x11GetStatusResponse\x12(\n\x04jobs\x18\x01 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Report\x12\x0c\n\x04past\x18\x02 \x01(\x08\x12\x18\n\x10history_troubles\x18\x03 \x03(\t\"$\n\x0fListJobsRequest\x12\x11\n\tdescribed\x18\x01 \x01(\r\"X\n\x10ListJobsResponse\x12*\n\x04jobs\x18\x01 \x03(\x0b\x32\x1c.nccl_supervisor.v1.JobEntry\x12\x18\n\x10history_troubles\x18\x02 \x03(\t\"\xba\x03\n\x08JobEntry\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0e\n\x06script\x18\x03 \x01(\t\x12\x12\n\nstarted_at\x18\x04 \x01(\x01\x12\x0f\n\x07running\x18\x05 \x01(\x08\x12\x10\n\x08\x64\x65serted\x18\x06 \x01(\x08\x12\x11\n\tdescribed\x18\x07 \x01(\x08\x12/\n\x05state\x18\x08 \x01(\x0e\x32 .nccl_supervisor.v1.Report.State\x12\x18\n\x0b\x65xit_status\x18\t \x01(\x05H\x00\x88\x01\x01\x12\x36\n\x0c\x65nding_cause\x18\n \x01(\x0e\x32 .nccl_supervisor.v1.Report.Cause\x12\x12\n\nupdated_at\x18\x0b \x01(\x01\x12\x12\n\nrank_count\x18\x0c \x01(\r\x12\x10\n\x08restarts\x18\r \x01(\r\x12\x16\n\x0eincident_count\x18\x0e \x01(\r\x12\x0e\n\x06lost_s\x18\x0f \x01(\x01\x12\x1b\n\x13probably_repeated_s\x18\x10 \x01(\x01\x12\x11\n\tgpu_hours\x18\x11 \x01(\x01\x12\x16\n\x0elost_gpu_hours\x18\x12 \x01(\x01\x42\x0e\n\x0c_exit_status\"\x1d\n\x0eInspectRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"?\n\x0fInspectResponse\x12,\n\x04jobs\x18\x01 \x03(\x0b\x32\x1e.nccl_supervisor.v1.Inspection\"j\n\nInspection\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0f\n\x07\x61ttempt\x18\x02 \x01(\r\x12\x32\n\x05ranks\x18\x03 \x03(\x0b\x32#.nccl_supervisor.v1.RankObservation\x12\n\n\x02id\x18\x04 \x01(\t\"\xee\x01\n\x0e\x43ontrolRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12;\n\x07\x63ommand\x18\x02 \x01(\x0e\x32*.nccl_supervisor.v1.ControlRequest.Command\x12\x0e\n\x06hold_s\x18\x03 \x01(\x01\x12\x11\n\tfrom_disk\x18\x04 \x01(\x08\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x14\n\x0cmax_restarts\x18\x06 \x01(\r\"K\n\x07\x43ommand\x12\x08\n\x04NONE\x10\x00\x12\x0b\n\x07RESTART\x10\x01\x12\x08\n\x04STOP\x10\x02\x12\x08\n\x04HOLD\x10\x03\x12\t\n\x05\x44RAIN\x10\x04\x12\n\n\x06\x42UDGET\x10\x05\"\x11\n\x0f\x43ontrolResponse2\x89\x04\n\nSupervisor\x12U\n\x06\x41ttach\x12 .nccl_supervisor.v1.AgentMessage\x1a%.nccl_supervisor.v1.SupervisorMessage(\x01\x30\x01\x12X\n\tGetStatus\x12$.nccl_supervisor.v1.GetStatusRequest\x1a%.nccl_supervisor.v1.GetStatusResponse\x12R\n\x07Inspect\x12\".nccl_supervisor.v1.InspectRequest\x1a#.nccl_supervisor.v1.InspectResponse\x12R\n\x07\x43ontrol\x12\".nccl_supervisor.v1.ControlRequest\x1a#.nccl_supervisor.v1.ControlResponse\x12U\n\x08ListJobs\x12#.nccl_supervisor.v1.ListJobsRequest\x1a$.nccl_supervisor.v1.ListJobsResponse\x12K\n\x07ReadLog\x12\".nccl_supervisor.v1.ReadLogRequest\x1a\x1c.nccl_supervisor.v1.LogPieceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nccl_supervisor.proto.v1.supervisor_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_AGENTMESSAGE']._serialized_start=317
-  _globals['_AGENTMESSAGE']._serialized_end=958
-  _globals['_HELLO']._serialized_start=961
-  _globals['_HELLO']._serialized_end=1417
-  _globals['_STATECOPY']._serialized_start=1419
-  _globals['_STATECOPY']._serialized_end=1496
-  _globals['_JOBSPEC']._serialized_start=1499
-  _globals['_JOBSPEC']._serialized_end=2034
-  _globals['_OBSERVATIONS']._serialized_start=2036
-  _globals['_OBSERVATIONS']._serialized_end=2163
-  _globals['_FENCED']._serialized_start=2165
-  _globals['_FENCED']._serialized_end=2173
-  _globals['_READY']._serialized_start=2176
-  _globals['_READY']._serialized_end=2344
-  _globals['_OFFER']._serialized_start=2346
-  _globals['_OFFER']._serialized_end=2470
-  _globals['_ADDRESS']._serialized_start=2472
-  _globals['_ADDRESS']._serialized_end=2509
-  _globals['_LEAVING']._serialized_start=2511
-  _globals['_LEAVING']._serialized_end=2626
-  _globals['_SUPERVISORMESSAGE']._serialized_start=2629
-  _globals['_SUPERVISORMESSAGE']._serialized_end=3544
-  _globals['_WELCOME']._serialized_start=3546
-  _globals['_WELCOME']._serialized_end=3668
-  _globals['_FORGET']._serialized_start=3670
-  _globals['_FORGET']._serialized_end=3678
-  _globals['_PLAN']._serialized_start=3681
-  _globals['_PLAN']._serialized_end=3885
-  _globals['_START']._serialized_start=3888
-  _globals['_START']._serialized_end=4085
-  _globals['_LOOKREQUEST']._serialized_start=4087
-  _globals['_LOOKREQUEST']._serialized_end=4160
-  _globals['_ASKRAS']._serialized_start=4162
-  _globals['_ASKRAS']._serialized_end=4170
-  _globals['_FENCE']._serialized_start=4172
-  _globals['_FENCE']._serialized_end=4179
-  _globals['_TEARDOWN']._serialized_start=4181
-  _globals['_TEARDOWN']._serialized_end=4229
-  _globals['_STOP']._serialized_start=4231
-  _globals['_STOP']._serialized_end=4271
-  _globals['_END']._serialized_start=4273
-  _globals['_END']._serialized_end=4299
-  _globals['_NOTICE']._serialized_start=4302
-  _globals['_NOTICE']._serialized_end=4432
-  _globals['_GETSTATUSREQUEST']._serialized_start=4434
-  _globals['_GETSTATUSREQUEST']._serialized_end=4504
-  _globals['_GETSTATUSRESPONSE']._serialized_start=4506
-  _globals['_GETSTATUSRESPONSE']._serialized_end=4607
-  _globals['_LISTJOBSREQUEST']._serialized_start=4609
-  _globals['_LISTJOBSREQUEST']._serialized_end=4645
-  _globals['_LISTJOBSRESPONSE']._serialized_start=4647
-  _globals['_LISTJOBSRESPONSE']._serialized_end=4735
-  _globals['_JOBENTRY']._serialized_start=4738
-  _globals['_JOBENTRY']._serialized_end=5180
-  _globals['_INSPECTREQUEST']._serialized_start=5182
-  _globals['_INSPECTREQUEST']._serialized_end=5211
-  _globals['_INSPECTRESPONSE']._serialized_start=5213
-  _globals['_INSPECTRESPONSE']._serialized_end=5276
-  _globals['_INSPECTION']._serialized_start=5278
-  _globals['_INSPECTION']._serialized_end=5384
-  _globals['_CONTROLREQUEST']._serialized_start=5387
-  _globals['_CONTROLREQUEST']._serialized_end=5625
-  _globals['_CONTROLREQUEST_COMMAND']._serialized_start=5550
-  _globals['_CONTROLREQUEST_COMMAND']._serialized_end=5625
-  _globals['_CONTROLRESPONSE']._serialized_start=5627
-  _globals['_CONTROLRESPONSE']._serialized_end=5644
-  _globals['_SUPERVISOR']._serialized_start=5647
-  _globals['_SUPERVISOR']._serialized_end=6168
+  _globals['_AGENTMESSAGE']._serialized_start=356
+  _globals['_AGENTMESSAGE']._serialized_end=997
+  _globals['_HELLO']._serialized_start=1000
+  _globals['_HELLO']._serialized_end=1456
+  _globals['_STATECOPY']._serialized_start=1458
+  _globals['_STATECOPY']._serialized_end=1535
+  _globals['_JOBSPEC']._serialized_start=1538
+  _globals['_JOBSPEC']._serialized_end=2262
+  _globals['_JOBSPEC_RESPONSE']._serialized_start=2111
+  _globals['_JOBSPEC_RESPONSE']._serialized_end=2169
+  _globals['_OBSERVATIONS']._serialized_start=2265
+  _globals['_OBSERVATIONS']._serialized_end=2440
+  _globals['_FENCED']._serialized_start=2442
+  _globals['_FENCED']._serialized_end=2450
+  _globals['_READY']._serialized_start=2453
+  _globals['_READY']._serialized_end=2621
+  _globals['_OFFER']._serialized_start=2623
+  _globals['_OFFER']._serialized_end=2747
+  _globals['_ADDRESS']._serialized_start=2749
+  _globals['_ADDRESS']._serialized_end=2786
+  _globals['_LEAVING']._serialized_start=2788
+  _globals['_LEAVING']._serialized_end=2903
+  _globals['_SUPERVISORMESSAGE']._serialized_start=2906
+  _globals['_SUPERVISORMESSAGE']._serialized_end=3871
+  _globals['_WELCOME']._serialized_start=3873
+  _globals['_WELCOME']._serialized_end=3995
+  _globals['_FORGET']._serialized_start=3997
+  _globals['_FORGET']._serialized_end=4005
+  _globals['_PLAN']._serialized_start=4008
+  _globals['_PLAN']._serialized_end=4212
+  _globals['_START']._serialized_start=4215
+  _globals['_START']._serialized_end=4412
+  _globals['_LOOKREQUEST']._serialized_start=4414
+  _globals['_LOOKREQUEST']._serialized_end=4487
+  _globals['_ASKRAS']._serialized_start=4489
+  _globals['_ASKRAS']._serialized_end=4497
+  _globals['_FENCE']._serialized_start=4499
+  _globals['_FENCE']._serialized_end=4506
+  _globals['_TEARDOWN']._serialized_start=4508
+  _globals['_TEARDOWN']._serialized_end=4556
+  _globals['_STOP']._serialized_start=4558
+  _globals['_STOP']._serialized_end=4598
+  _globals['_END']._serialized_start=4600
+  _globals['_END']._serialized_end=4626
+  _globals['_NOTICE']._serialized_start=4629
+  _globals['_NOTICE']._serialized_end=4759
+  _globals['_GETSTATUSREQUEST']._serialized_start=4761
+  _globals['_GETSTATUSREQUEST']._serialized_end=4831
+  _globals['_GETSTATUSRESPONSE']._serialized_start=4833
+  _globals['_GETSTATUSRESPONSE']._serialized_end=4934
+  _globals['_LISTJOBSREQUEST']._serialized_start=4936
+  _globals['_LISTJOBSREQUEST']._serialized_end=4972
+  _globals['_LISTJOBSRESPONSE']._serialized_start=4974
+  _globals['_LISTJOBSRESPONSE']._serialized_end=5062
+  _globals['_JOBENTRY']._serialized_start=5065
+  _globals['_JOBENTRY']._serialized_end=5507
+  _globals['_INSPECTREQUEST']._serialized_start=5509
+  _globals['_INSPECTREQUEST']._serialized_end=5538
+  _globals['_INSPECTRESPONSE']._serialized_start=5540
+  _globals['_INSPECTRESPONSE']._serialized_end=5603
+  _globals['_INSPECTION']._serialized_start=5605
+  _globals['_INSPECTION']._serialized_end=5711
+  _globals['_CONTROLREQUEST']._serialized_start=5714
+  _globals['_CONTROLREQUEST']._serialized_end=5952
+  _globals['_CONTROLREQUEST_COMMAND']._serialized_start=5877
+  _globals['_CONTROLREQUEST_COMMAND']._serialized_end=5952
+  _globals['_CONTROLRESPONSE']._serialized_start=5954
+  _globals['_CONTROLRESPONSE']._serialized_end=5971
+  _globals['_SUPERVISOR']._serialized_start=5974
+  _globals['_SUPERVISOR']._serialized_end=6495
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import nccl_supervisor.proto.v1.checks_pb2
 import nccl_supervisor.proto.v1.keep_dir_pb2
 import nccl_supervisor.proto.v1.keeping_pb2
 import nccl_supervisor.proto.v1.node_record_pb2
@@ -216,6 +217,25 @@ class JobSpec(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    class _Response:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _ResponseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[JobSpec._Response.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        DEFAULT: JobSpec._Response.ValueType  # 0
+        """REPORT for bad numbers, and RESTART for a wrong collective."""
+        REPORT: JobSpec._Response.ValueType  # 1
+        RESTART: JobSpec._Response.ValueType  # 2
+        FAIL: JobSpec._Response.ValueType  # 3
+
+    class Response(_Response, metaclass=_ResponseEnumTypeWrapper): ...
+    DEFAULT: JobSpec.Response.ValueType  # 0
+    """REPORT for bad numbers, and RESTART for a wrong collective."""
+    REPORT: JobSpec.Response.ValueType  # 1
+    RESTART: JobSpec.Response.ValueType  # 2
+    FAIL: JobSpec.Response.ValueType  # 3
+
     ID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     MIN_NODES_FIELD_NUMBER: builtins.int
@@ -231,6 +251,8 @@ class JobSpec(google.protobuf.message.Message):
     LAST_CALL_S_FIELD_NUMBER: builtins.int
     ESCORTED_FIELD_NUMBER: builtins.int
     KEEP_EVERY_S_FIELD_NUMBER: builtins.int
+    ON_BAD_NUMBERS_FIELD_NUMBER: builtins.int
+    ON_WRONG_COLLECTIVE_FIELD_NUMBER: builtins.int
     RENEW_AFTER_S_FIELD_NUMBER: builtins.int
     MAX_REPEATS_FIELD_NUMBER: builtins.int
     NO_RESTART_STATUSES_FIELD_NUMBER: builtins.int
@@ -254,6 +276,9 @@ class JobSpec(google.protobuf.message.Message):
     """Another launcher starts the workers. The job's size and budget then come with each attempt, in an Offer."""
     keep_every_s: builtins.float
     """Set if the job has a --keep-dir: the time from one write to the next."""
+    on_bad_numbers: global___JobSpec.Response.ValueType
+    on_wrong_collective: global___JobSpec.Response.ValueType
+    """For one that returns. One that is stuck or fails always ends the attempt."""
     renew_after_s: builtins.float
     """An attempt that trains for this long gives the job back the restarts that it has used."""
     max_repeats: builtins.int
@@ -282,13 +307,15 @@ class JobSpec(google.protobuf.message.Message):
         last_call_s: builtins.float = ...,
         escorted: builtins.bool = ...,
         keep_every_s: builtins.float | None = ...,
+        on_bad_numbers: global___JobSpec.Response.ValueType = ...,
+        on_wrong_collective: global___JobSpec.Response.ValueType = ...,
         renew_after_s: builtins.float | None = ...,
         max_repeats: builtins.int = ...,
         no_restart_statuses: collections.abc.Iterable[builtins.int] | None = ...,
         script: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_renew_after_s", b"_renew_after_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "hang_timeout_s", b"hang_timeout_s", "keep_every_s", b"keep_every_s", "renew_after_s", b"renew_after_s", "stall_timeout_s", b"stall_timeout_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_renew_after_s", b"_renew_after_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "escorted", b"escorted", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "keep_every_s", b"keep_every_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_repeats", b"max_repeats", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "no_restart_statuses", b"no_restart_statuses", "node_timeout_s", b"node_timeout_s", "renew_after_s", b"renew_after_s", "script", b"script", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_renew_after_s", b"_renew_after_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "escorted", b"escorted", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "keep_every_s", b"keep_every_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_repeats", b"max_repeats", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "no_restart_statuses", b"no_restart_statuses", "node_timeout_s", b"node_timeout_s", "on_bad_numbers", b"on_bad_numbers", "on_wrong_collective", b"on_wrong_collective", "renew_after_s", b"renew_after_s", "script", b"script", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
@@ -312,6 +339,7 @@ class Observations(google.protobuf.message.Message):
     LOOK_ID_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
     SLOWED_BY_STANDBYS_FIELD_NUMBER: builtins.int
+    CHECKS_FIELD_NUMBER: builtins.int
     look_id: builtins.int
     """The last LookRequest that the node has finished answering."""
     serial: builtins.int
@@ -320,6 +348,8 @@ class Observations(google.protobuf.message.Message):
     """The node's standbys are loading, and a rank has to wait for a core."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.observation_pb2.RankObservation]: ...
+    @property
+    def checks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.checks_pb2.RankChecks]: ...
     def __init__(
         self,
         *,
@@ -327,8 +357,9 @@ class Observations(google.protobuf.message.Message):
         look_id: builtins.int = ...,
         serial: builtins.int = ...,
         slowed_by_standbys: builtins.bool = ...,
+        checks: collections.abc.Iterable[nccl_supervisor.proto.v1.checks_pb2.RankChecks] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["look_id", b"look_id", "ranks", b"ranks", "serial", b"serial", "slowed_by_standbys", b"slowed_by_standbys"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checks", b"checks", "look_id", b"look_id", "ranks", b"ranks", "serial", b"serial", "slowed_by_standbys", b"slowed_by_standbys"]) -> None: ...
 
 global___Observations = Observations
 
@@ -497,6 +528,7 @@ class SupervisorMessage(google.protobuf.message.Message):
     LEAVE_FIELD_NUMBER: builtins.int
     PAIR_ORDER_FIELD_NUMBER: builtins.int
     READ_LOG_FIELD_NUMBER: builtins.int
+    QUESTION_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     TERM_FIELD_NUMBER: builtins.int
     attempt: builtins.int
@@ -545,6 +577,8 @@ class SupervisorMessage(google.protobuf.message.Message):
         """Answered by a LogPiece. Only an agent that has sent a NodeRecord gets one."""
 
     @property
+    def question(self) -> nccl_supervisor.proto.v1.checks_pb2.Question: ...
+    @property
     def plan(self) -> global___Plan:
         """With Fence, Teardown and Stop."""
 
@@ -570,12 +604,13 @@ class SupervisorMessage(google.protobuf.message.Message):
         leave: global___Leaving | None = ...,
         pair_order: nccl_supervisor.proto.v1.pair_check_pb2.PairOrder | None = ...,
         read_log: nccl_supervisor.proto.v1.node_record_pb2.ReadLogRequest | None = ...,
+        question: nccl_supervisor.proto.v1.checks_pb2.Question | None = ...,
         plan: global___Plan | None = ...,
         term: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "read_log", b"read_log", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "read_log", b"read_log", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state", "keep", "disk", "forget", "leave", "pair_order", "read_log"] | None: ...
+    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "question", b"question", "read_log", b"read_log", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "question", b"question", "read_log", b"read_log", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state", "keep", "disk", "forget", "leave", "pair_order", "read_log", "question"] | None: ...
 
 global___SupervisorMessage = SupervisorMessage
 

@@ -39,7 +39,12 @@ FRAMES = {
     "split_group": (),
     "_new_process_group_helper": ("global_ranks_in_group", "group_name"),
     "destroy_process_group": ("group",),
-    "all_reduce": ("group",),
+    "all_reduce": ("group", "op"),
+    "reduce": ("group", "op", "dst", "group_dst"),
+    "reduce_scatter": ("group", "op"),
+    "gather": ("group", "dst", "group_dst"),
+    "broadcast": ("group", "src", "group_src"),
+    "scatter": ("group", "src", "group_src"),
     "batch_isend_irecv": (),
     "send": ("group", "dst", "group_dst"),
     "isend": ("group", "dst", "group_dst"),
@@ -88,6 +93,10 @@ def hooked(job):
 
 def cuda_build(job):
     return bool(job.torch.version.cuda)
+
+
+def ddp_source(job):
+    return inspect.getsource(job.torch.nn.parallel.DistributedDataParallel)
 
 
 def has_nccl2(job):
@@ -159,6 +168,8 @@ expect(
         '["_local_tensor", "_spec"]' in (Path(job.torch.__file__).parent / "distributed/tensor/_api.py").read_text()
     ),
 )
+for name in ("_join_config.enable", "_comm_hooks", "require_forward_param_sync", "parameters_to_ignore", "reducer"):
+    expect(f"DistributedDataParallel.{name}", lambda job, name=name: f"self.{name}" in ddp_source(job))
 expect("omp_pause_resource_all", lambda job: hasattr(ctypes.CDLL(job.torch._C.__file__), "omp_pause_resource_all"))
 expect("ncclCommInitAll", lambda job: hasattr(ctypes.CDLL(job.torch._C.__file__), "ncclCommInitAll"), nccl)
 expect("_C._cuda_clearCublasWorkspaces", lambda job: callable(job.torch._C._cuda_clearCublasWorkspaces), cuda_build)
@@ -176,6 +187,11 @@ expect(
 )
 expect("_dump_nccl_trace_json", lambda job: "entries" in json.loads(job.c._dump_nccl_trace_json(True, False)), old_nccl)
 expect("_dump_nccl_trace: frames", lambda job: has_our_frame(job.c._dump_nccl_trace(True, True, False)), old_nccl)
+expect(
+    "_dump_fr_trace of Gloo: frames",
+    lambda job: has_our_frame(job.c._dump_fr_trace(True, True, False)),
+    lambda job: job.backend == "gloo",
+)
 expect(
     "_dump_fr_trace: frames",
     lambda job: has_our_frame(job.c._dump_fr_trace(True, True, False, backend=job.recorder)),
@@ -208,6 +224,11 @@ for function, variables in FRAMES.items():
     expect(
         f"distributed_c10d.{function}({', '.join(variables)})",
         lambda job, name=function, wanted=variables: has_frame(getattr(job.c10d, name), name, wanted),
+    )
+for method in ("capture_begin", "capture_end", "replay"):
+    expect(
+        f"CUDAGraph.{method} is Python's",
+        lambda job, name=method: "self" in getattr(job.torch.cuda.CUDAGraph, name).__code__.co_varnames,
     )
 for file in FILES:
     expect(f"torch/{file}", lambda job, file=file: Path(job.torch.__file__).parent.joinpath(file).exists())

@@ -22,9 +22,10 @@ READERS = [
     *(file for file in USERS if file.parent.name != "keep"),
     REPOSITORY / "ncclext/backends/entries.py",
     REPOSITORY / "ncclext/observe/groups.py",
+    *(REPOSITORY / "ncclext/checks").glob("*.py"),
 ]
 OUR_OWN_KEYS = {"site", "issued_by"}
-PYTHONS_OWN_NAMES = {"_replace"}  # Of a NamedTuple.
+PYTHONS_OWN_NAMES = {"_replace", "_getframe"}  # Of a NamedTuple, and of `sys`.
 
 
 def broken(sandbox, backend, *removed):

@@ -36,6 +36,8 @@ class SharedFolder:
         answer, files = DiskAnswer(id=order.id), self.files.setdefault(order.step.id, set())
         if order.HasField("list"):
             self.retired |= {each for each in self.manifests if each <= order.list.retire_up_to}
+            for spoiled in order.list.retire:
+                self.retired |= {each for each in self.manifests if spoiled.above < each <= spoiled.up_to}
             resumable = sorted(self.manifests.keys() - self.retired, reverse=True)
             answer.steps.extend(WrittenStep(id=each, step=self.manifests[each]) for each in resumable)
         elif order.HasField("write"):
@@ -91,7 +93,8 @@ class KeepingNode(SimulatedNode):
         for seen in observations:
             seen.keeping.MergeFrom(self.said[seen.rank])
             seen.keeping.held.extend(self.rooms.get(seen.rank, ()))
-        self.handle(events.Observed(observations))
+        checks, self.checks = self.checks, []
+        self.handle(events.Observed(observations, checks=checks))
 
     def commit(self):
         for rank, own in self.said.items():
@@ -109,6 +112,7 @@ class KeepingNode(SimulatedNode):
         model = Part(kind=kind, name="model", size=100, digest=f"{take.step} shard {shard}")
         private = Part(kind=Part.PRIVATE, name="private", size=1, digest=f"{take.step} rank {rank}")
         snapshot = Snapshot(id=take.id, step=take.step, world_size=self.start.world_size, parts=[model, private])
+        snapshot.replica_sums.add(replicas=7, sum=self.cluster.replica_sum(rank, take.step, self.state.attempt))
         self.rooms.setdefault(rank, []).append(snapshot)
         if (neighbour := self.cluster.agents.get(take.neighbour.agent)) and neighbour.alive:
             neighbour.copies.append(Holding(rank=rank, snapshot=snapshot, only_private=True))
@@ -181,6 +185,7 @@ class KeepingCluster(Cluster):
 
     def __init__(self, *attempts, shards=1, folder=None, **settings):
         self.shards, self.folder, self.begun, self.damaged_steps = shards, folder or SharedFolder(), {}, set()
+        self.replica_sum = lambda rank, step, attempt: 0
         settings = {"ranks": 2, "nodes": 2, "max_restarts": 3, "max_backoff_s": 0, "node_timeout_s": 3} | settings
         super().__init__(*attempts, *[FOR_LONG] * 20, **settings)
 

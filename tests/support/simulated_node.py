@@ -6,6 +6,7 @@ from nccl_supervisor.agent.core import actions, events, offline
 from nccl_supervisor.agent.core.state import NodeState, Stage
 from nccl_supervisor.agent.core.step import step
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.checks_pb2 import RankChecks
 from nccl_supervisor.proto.v1.observation_pb2 import RasAnswer
 from nccl_supervisor.proto.v1.pair_check_pb2 import PairAnswer
 from nccl_supervisor.supervisor.core.events import Lost
@@ -29,6 +30,7 @@ class SimulatedNode:
         self.ignores, self.looks = set(), 0
         self.ras_questions, self.ras_troubles = 0, itertools.repeat("")
         self.pair_orders, self.pair_trouble, self.pair_answer = [], "", {"all_reduce_s": 0.01}
+        self.checks, self.answer = [], {}  # Each rank's answer to any question. With None it gives none.
         self.stream, self.powered = None, True
         self.handle(events.BecameReady(pb.Ready()))
 
@@ -113,6 +115,10 @@ class SimulatedNode:
                     self._look(request)
                 case actions.AskRas():
                     self._ask_ras()
+                case actions.AskRanks(question) if self.answer is not None:
+                    self.checks += (
+                        RankChecks(rank=rank, answers=question.id, **self.answer) for rank in question.ranks
+                    )
                 case actions.CheckPair(order):
                     self._check_pair(order)
                 case actions.Exit(status):

@@ -33,6 +33,7 @@ class Stay:
     writes: bool = False  # Its work includes the disk.
     phase: str = "TRAINING"
     call: str = ""  # The kind of call into torch.distributed that it stands in, such as "DESTROY".
+    launched: int | None = None  # Its count of collectives, if CUDA graphs replay them.
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ def work(seconds=math.inf):
     return Stay(seconds, working=True)
 
 
+def _syncs_after_replay(step):
+    return isinstance(step, Stay) and step.doing == "GPU_SYNC" and step.launched is not None
+
+
 @dataclass
 class Worker:
     """One rank's program, and how far it has come."""
@@ -62,6 +67,7 @@ class Worker:
     entries: list = field(default_factory=list)
     entered: bool = False
     death: Die | None = None
+    launched: int | None = None
     dumped_line: int | None = None  # Its agent keeps a dump until the worker speaks again.
 
     @property
@@ -86,6 +92,7 @@ class World:
 
     def _take_step(self, worker, now, running):
         step = worker.step
+        worker.launched = getattr(step, "launched", None) or worker.launched
         if isinstance(step, Die):
             worker.death, worker.since = step, now
         elif isinstance(step, Stay) and now - worker.since >= step.seconds:
@@ -134,7 +141,7 @@ class World:
     def observe(self, rank, now, look_id=None):
         worker = self.workers[rank]
         step, death, age_s = worker.step, worker.death, now - worker.since
-        waiting = isinstance(step, Enter) and age_s >= 1
+        waiting = (isinstance(step, Enter) or _syncs_after_replay(step)) and age_s >= 1
         beat = {"phase": "TRAINING", "collectives": len(worker.entries), "still_s": age_s, "seems_waiting": waiting}
         beat["phase"] = getattr(step, "phase", "TRAINING")
         facts = self.facts | {"heartbeat": beat | self.facts.get("heartbeat", {})}
@@ -191,11 +198,13 @@ class World:
         elif step:
             line = getattr(step, "line", 1)
             look.site.MergeFrom(pb.Frame(file="data.py", line=line, function="fetch", source="self.ready.wait()"))
+            look.blocked = pb.Look.YES if _syncs_after_replay(step) else look.blocked
             if kind := getattr(step, "call", ""):
                 look.call.MergeFrom(pb.Call(kind=kind, group="0"))
         for name, members in self.groups.items():
             if worker.rank in members:
                 facts = {"issued": worker.issued.get(name, 0), "timeout_s": self.group_timeout_s, "creation": 1}
+                facts["launched"] = worker.launched
                 look.groups.add(backend=self.backend, name=name, members=rank_ranges(members), **facts)
         if self.facts.get("blind_spots"):
             return look

@@ -105,3 +105,16 @@ tests:
         exp_alerts:
           - exp_labels: {job_name: shaky, severity: warning}
             exp_annotations: {summary: "Job shaky has used its last restart. The next fault ends it."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nccl_supervisor_incidents_total{job_name="drifting",kind="divergence"}', values: 0x10 1x20}
+      - {series: 'nccl_supervisor_incidents_total{job_name="fine",kind="numeric"}', values: 0x30}
+      - {series: 'nccl_supervisor_incidents_total{job_name="fine",kind="slowdown"}', values: 0x10 5x20}
+    alert_rule_test:
+      - alertname: TrainingJobHasBadNumbers
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job_name: drifting, kind: divergence, severity: critical}
+            exp_annotations: {summary: "Job drifting has had a divergence incident. See `supervisor incidents`."}
+      - {alertname: TrainingJobKeepsFailing, eval_time: 20m, exp_alerts: []}

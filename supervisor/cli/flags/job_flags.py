@@ -17,7 +17,7 @@ from nccl_supervisor.proto.transport import MAX_NAME, Endpoint, new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import Hello, JobSpec
 from nccl_supervisor.supervisor.cli.client import local_jobs
 from nccl_supervisor.supervisor.cli.flags import keeping, log_level, monitoring, trust
-from nccl_supervisor.supervisor.cli.flags.values import Duration, our_flag
+from nccl_supervisor.supervisor.cli.flags.values import Duration, Word, our_flag
 from nccl_supervisor.supervisor.cli.launch import addresses
 from nccl_supervisor.supervisor.cli.launch.addresses import HostPort
 from nccl_supervisor.supervisor.cli.launch.report_file import ReportFile
@@ -45,6 +45,20 @@ FLAGS = [
         "How long a lost node may keep others waiting.  [default: 30s]",
         type=Duration(),
         default=DEFAULT_NODE_TIMEOUT_S,
+    ),
+    our_flag(
+        "on-bad-numbers",
+        "What to do when the replicas of a script that calls keep() differ, or its weights are NaN or infinite.",
+        type=Word("report", "restart", "fail"),
+        default="report",
+        show_default=True,
+    ),
+    our_flag(
+        "on-wrong-collective",
+        "What to do when ranks have called different collectives, and those returned without an error.",
+        type=Word("report", "restart", "fail"),
+        default="restart",
+        show_default=True,
     ),
     *keeping.FLAGS,
     our_flag("report", "Keep the job's state and incidents in this file, as JSON.", metavar="FILE"),
@@ -99,6 +113,8 @@ def job_spec(flags: Mapping[str, Any], job_id: str, default_name: str, script: s
         busy_timeout_s=busy_s,
         stall_timeout_s=flags["stall_timeout"],
         node_timeout_s=flags["node_timeout"],
+        on_bad_numbers=flags["on_bad_numbers"].upper(),
+        on_wrong_collective=flags["on_wrong_collective"].upper(),
         shutdown_timeout_s=flags["shutdown_timeout"],
         keep_every_s=(flags["keep_every"] or keeping.DEFAULT_KEEP_EVERY_S) if flags["keep_dir"] else None,
     )

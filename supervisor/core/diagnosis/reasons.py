@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from nccl_supervisor.proto.v1.checks_pb2 import GpuClock, Recalled
 from nccl_supervisor.proto.v1.observation_pb2 import Collective, Group
 from nccl_supervisor.supervisor.core.diagnosis.waits import Wait
 
@@ -183,6 +184,67 @@ class Straggler:
 
 
 @dataclass(frozen=True)
+class WrongCall:
+    """Members of a group issued different collectives under one sequence number, and those returned."""
+
+    group: Group
+    members: frozenset[int]
+    seq: int
+    sides: Sequence[Sequence[int]]  # The largest first.
+    recalled: Mapping[int, Recalled]  # By the first rank of a side, if it has answered.
+    clean_snapshot: int  # The id of the newest that is known to be from before it, or 0.
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Parameters that should be the same on several ranks are not."""
+
+    clean_step: int | None  # At which they were.
+    step: int
+    sides: Sequence[Sequence[int]]  # The largest first.
+    names: Sequence[str]  # Of those in which the first two sides differ. Empty if they have not answered.
+    compared: int
+    clean_snapshot: int
+
+    @property
+    def bad_step(self) -> int:
+        return self.step
+
+    @property
+    def name(self) -> str:
+        return self.names[0] if self.names else ""
+
+
+@dataclass(frozen=True)
+class NotFinite:
+    """Weights or an optimizer's state are not finite, or a loss has not been for many steps."""
+
+    clean_step: int | None
+    step: int  # At which that was found.
+    name: str  # Of the first such tensor, if there is one.
+    holders: Sequence[int]  # The ranks that had one by then.
+    loss_step: int | None  # In which a loss first was not.
+    first_losses: Sequence[int]  # The ranks whose loss that was.
+
+    @property
+    def bad_step(self) -> int:
+        return self.loss_step or self.step
+
+
+@dataclass(frozen=True)
+class Slowdown:
+    """Steps take longer than they did."""
+
+    usual_s: float
+    slow_s: float
+    step: int  # At which that showed.
+    late: Sequence[int]
+    share_before: float  # Of the time that a rank spends in collectives.
+    share_since: float
+    gpus: Mapping[int, Sequence[GpuClock]] = field(default_factory=dict)  # By rank.
+
+
+@dataclass(frozen=True)
 class Unexplained:
     """A rank has failed, and no rule fits."""
 
@@ -206,6 +268,10 @@ Reason = (
     | AllNodesLost
     | Stall
     | Straggler
+    | WrongCall
+    | Divergence
+    | NotFinite
+    | Slowdown
     | Unexplained
 )
 CountdownReason = Awaited | Deadlock | StuckInTeardown | SilentAfterTraining | CollectiveStuck | NodeLost | Stall

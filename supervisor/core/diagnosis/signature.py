@@ -17,6 +17,8 @@ def signature(kind: Incident.Kind.ValueType, culprit: RankView | None) -> str:
     """
     if kind in (Incident.NODE, Incident.NETWORK, Incident.UNKNOWN):
         return ""
+    if kind in (Incident.DIVERGENCE, Incident.NUMERIC):  # Those are told apart by their steps.
+        return ""
     if culprit is None:
         return str(kind)
     site = culprit.site or Frame()

@@ -23,6 +23,7 @@ class Verdict:
     in_teardown: bool = False  # Training was over, so there is nothing to start again.
     scripts_returned: bool = False  # And every script had ended well.
     ras_checked: bool = False  # NCCL's RAS service was asked which ranks answer. The snapshot has its reply.
+    ends_job_as: Incident.Result.ValueType = Incident.NO_RESULT  # Set if no restart is to follow, whatever is left.
 
 
 @dataclass(frozen=True)

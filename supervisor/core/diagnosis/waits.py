@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Group, Look, RasAnswer
+from nccl_supervisor.supervisor.core.diagnosis import graphs
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import (
     DEFAULT_GROUP,
     RankView,
@@ -91,6 +92,7 @@ class Waits:
                 self._find_awaited(wait)
         self.all = [wait for wait in shared.values() if self._confirm_waiters(wait)]
         self.all += self._shown_by_ras()
+        self.all += self._in_graphs()
         self._find_candidates()
         self.of: dict[int, list[Wait]] = {}
         for wait in self.all:
@@ -180,6 +182,14 @@ class Waits:
                 call, evidence = Call(timeout_s=timeout_s), RasEvidence(lag, steady_s, is_behind)
                 waits.append(Wait(among, call=call, waiters=blocked, awaited=needed, ras=evidence))
         return [wait for wait in waits if wait.waiters]
+
+    def _in_graphs(self) -> list[Wait]:
+        waiting = {rank for wait in self.all for rank in wait.waiters}
+        call = Call(name="a CUDA graph's collective")
+        return [
+            Wait(each.members, group=each.group, call=call, waiters=each.waiters, awaited=each.awaited)
+            for each in graphs.waits(self._snapshot, waiting, SETTLED_S)
+        ]
 
     def _members(self, call: Call) -> frozenset[int]:
         return members(call.members, len(self._everyone)) or self._everyone

@@ -49,6 +49,8 @@ def charge(state: JobState, spec: JobSpec, verdict: Verdict, snapshot: Snapshot,
         return Charge(Incident.TRAINING_WAS_OVER, plans.success(state.restarts))
     if verdict.in_teardown:
         return Charge(Incident.TRAINING_WAS_OVER, plans.failure(Report.FAULT))
+    if verdict.ends_job_as:
+        return Charge(verdict.ends_job_as, plans.failure(Report.FAULT))
     count = repeats.count(state.repeats, verdict, snapshot, lasted_s)
     if view := _asks_not_to_restart(spec, verdict, snapshot):
         plan = plans.failure(Report.FAULT, words.asked_not_to_restart(view.rank, view.status), view.status)

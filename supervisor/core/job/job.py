@@ -245,6 +245,8 @@ class Job:
                 node.ready = message.ready
         elif kind == "observations" and life.watch:
             life.watch.observe(node.start.node_rank, message.observations, now)
+            if life.checks and message.observations.checks:
+                life.checks.hear(node.start.node_rank, message.observations.checks, now)
         elif kind == "ras" and life.watch:
             life.watch.hear_ras(message.ras, now)
         elif kind == "fenced":

@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable
 from nccl_supervisor.proto.text import plain
 from nccl_supervisor.proto.v1.keeping_pb2 import Resumption
 from nccl_supervisor.proto.v1.node_record_pb2 import LogTail, Output
-from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
+from nccl_supervisor.proto.v1.report_pb2 import BadNumbers, Incident, Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Notice, Plan, Ready
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
+from nccl_supervisor.supervisor.core.diagnosis.reasons import Divergence, NotFinite
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job import reporting
@@ -63,6 +64,7 @@ class Journal:
         restarts: int,
         now: float,
         repeats: int = 0,
+        outcome: str = "",
     ) -> Notice:
         snapshot = watch.snapshot(now)
         unheard = [view for view in snapshot.alive if view.look is None and view.seen.heartbeat.seems_waiting]
@@ -84,7 +86,10 @@ class Journal:
         )
         if repeats >= _REPEATS_TOLD_FROM:
             incident.details.insert(0, budget_words.repeats(repeats, self._spec))
-        incident.outcome = endings.first_outcome(incident, self._spec, restarts, self._max_restarts())
+        if isinstance(reason := verdict.reason, Divergence | NotFinite):
+            numbers = BadNumbers(clean_step=reason.clean_step, bad_step=reason.bad_step, parameter=reason.name)
+            incident.bad_numbers.CopyFrom(numbers)
+        incident.outcome = outcome or endings.first_outcome(incident, self._spec, restarts, self._max_restarts())
         self.incidents.append(incident)
         self.changes += 1
         reporting.make_room(self.incidents)

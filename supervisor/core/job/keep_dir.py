@@ -14,7 +14,7 @@ from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskAnswer, DiskOrder
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, KeepOrder, Snapshot, WrittenStep
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
-from nccl_supervisor.supervisor.core.keeping import stock
+from nccl_supervisor.supervisor.core.keeping import spoiled, stock
 from nccl_supervisor.supervisor.core.keeping.stock import Kept
 from nccl_supervisor.supervisor.core.wording import keep_dir as words
 from nccl_supervisor.supervisor.core.wording.keeping import BANNED
@@ -46,7 +46,8 @@ class KeepDir:
         self._task: _Task | None = None
         self._listing: tuple[int, list[WrittenStep]] = -1, []  # With its attempt.
         self._next_write_at: float | None = None
-        self._written_snapshot = self._retired_up_to = 0
+        self._written_snapshot = 0
+        self._retired = DiskOrder.List()  # What the folder has last been told to retire.
         self._parent_id = 0  # Of the step in the folder from which training has gone on.
         self._last_write: tuple[int, Kept | None] = -1, None  # What the attempt of that number has left to write.
         self._hold_limit = math.inf, 0.0  # When it ends, and how long it is.
@@ -91,7 +92,7 @@ class KeepDir:
             return False
         self._check_task(now)
         self._tell_if_unused(is_due=life.state.plan.final)
-        kept, must_retire = self._left_to_write(), life.state.kept_past.retired_up_to > self._retired_up_to
+        kept, must_retire = self._left_to_write(), self._to_retire() != self._retired
         if kept and (size := next_world_size()) and (size == kept.world_size or not kept.unshared_value):
             kept = None  # The next attempt can take it from memory.
         self.is_holding_up = bool(kept or must_retire or (self.is_holding_up and self._is_doing("discard")))
@@ -143,9 +144,14 @@ class KeepDir:
 
     # Orders
 
+    def _to_retire(self) -> DiskOrder.List:
+        past = self._life.state.kept_past
+        ranges = (DiskOrder.Range(above=each.above, up_to=each.up_to, why=BANNED[each.why]) for each in past.spoiled)
+        why = BANNED.get(past.ban, "") if past.retired_up_to > self._retired.retire_up_to else self._retired.why
+        return DiskOrder.List(retire_up_to=past.retired_up_to, why=why, retire=ranges)
+
     def _list(self, now: float) -> None:
-        life, past = self._life, self._life.state.kept_past
-        order = DiskOrder(list=DiskOrder.List(retire_up_to=past.retired_up_to, why=BANNED.get(past.ban, "")))
+        life, order = self._life, DiskOrder(list=self._to_retire())
         self._task = _Task(order, {}, now)
         if node := min(life.roster.connected, key=lambda each: each.start is None, default=None):
             self._go_on(self._task, order, node.agent, node.name)
@@ -188,7 +194,7 @@ class KeepDir:
 
     def _take_listing(self, task: _Task, steps: Iterable[WrittenStep]) -> None:
         life = self._life
-        self._task, self._retired_up_to, steps = None, task.order.list.retire_up_to, list(steps)
+        self._task, self._retired, steps = None, task.order.list, list(steps)
         self.written_step = steps[0].step if steps else None
         if life.live_watch and life.keeping:
             self._listing, life.live_watch.observed.keeping_changed = (life.state.attempt, steps), True
@@ -213,7 +219,7 @@ class KeepDir:
     def _give_up(self, now: float) -> None:
         if self._task:
             self._fail(self._task, words.out_of_time(self._hold_limit[1], self._life.spec.shutdown_timeout_s), now)
-        self._last_write, self._retired_up_to = (self._last_write[0], None), self._life.state.kept_past.retired_up_to
+        self._last_write, self._retired = (self._last_write[0], None), self._to_retire()
         self.is_holding_up = False
 
     def _fail(self, task: _Task, why: str, now: float) -> None:
@@ -251,10 +257,9 @@ class KeepDir:
         if self._last_write[0] != life.attempt:
             nodes = life.kept_by_node().items()
             holdings: Iterable[tuple[str, Holding]] = ((agent, each) for agent, own in nodes for each in own.holdings)
-            self._last_write = (
-                life.state.attempt,
-                next((each for each in stock.gather(holdings) if each.is_whole), None),
-            )
+            whole = (each for each in stock.gather(holdings) if each.is_whole and not spoiled.why_is(past, each.id))
+            self._last_write = life.state.attempt, next(whole, None)
         kept = self._last_write[1]
-        is_wanted = kept and kept.id > max(self._written_snapshot, past.retired_up_to, past.superseded_below - 1)
+        written = 0 if spoiled.why_is(past, self._parent_id) else self._written_snapshot
+        is_wanted = kept and kept.id > max(written, past.retired_up_to, past.superseded_below - 1)
         return kept if is_wanted else None

@@ -14,10 +14,12 @@ from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.job_state_pb2 import Budget, JobState, KeptPast
 from nccl_supervisor.proto.v1.keeping_pb2 import NodeKeeping
 from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.core.checks.checks import Checks
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
+from nccl_supervisor.supervisor.core.diagnosis.reasons import Slowdown
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
-from nccl_supervisor.supervisor.core.job import budget, phases, plans, reporting
+from nccl_supervisor.supervisor.core.job import budget, phases, plans, reporting, silent_faults
 from nccl_supervisor.supervisor.core.job.journal import Journal
 from nccl_supervisor.supervisor.core.job.outgoing import Outgoing
 from nccl_supervisor.supervisor.core.job.phases import Trigger
@@ -26,7 +28,7 @@ from nccl_supervisor.supervisor.core.keeping import past
 from nccl_supervisor.supervisor.core.keeping.agreement import Sources
 from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
 from nccl_supervisor.supervisor.core.layout import Layout
-from nccl_supervisor.supervisor.core.wording import job_log
+from nccl_supervisor.supervisor.core.wording import endings, job_log
 
 
 class Lifecycle:
@@ -40,6 +42,7 @@ class Lifecycle:
         self.out = Outgoing(self.roster)
         self.watch: Watch | None = None  # Of the current attempt, or between attempts of the last.
         self.keeping: Coordinator | None = None  # Likewise.
+        self.checks: Checks | None = None  # Likewise.
         self.kept: dict[str, NodeKeeping] = {}  # By agent.
         self.killed: set[int] = set()  # The ranks that still ran when the attempt was told to end.
         self.held_until = -math.inf
@@ -111,8 +114,11 @@ class Lifecycle:
         first_id = int((now + timeline.unix_offset) * 1000) + 1
         self.watch = Watch(observed, budget.limits(self.state, self.spec), first_id)
         last_order_id = self.keeping.last_id if self.keeping else 0
-        past_ids = self.state.kept_past.banned_up_to, self.state.kept_past.superseded_below
+        kept_past = self.state.kept_past
+        past_ids = kept_past.banned_up_to, kept_past.superseded_below, *(each.up_to for each in kept_past.spoiled)
         self.keeping = Coordinator(observed, max(first_id, last_order_id, *past_ids), now)
+        self.keeping.stops_at_drift = silent_faults.acts_on_bad_numbers(self.spec)
+        self.checks = Checks(observed, self.keeping, first_id)
         return self.watch
 
     def note_workers_started(self, now: float) -> None:
@@ -152,11 +158,13 @@ class Lifecycle:
         if self.watch:  # A hang gets more patience while no restart is left.
             self.watch.limits = dataclasses.replace(self.watch.limits, restart_left=self.has_restart_left)
 
-    def record(self, verdict: Verdict, result: Incident.Result.ValueType, now: float, repeats: int = 0) -> None:
+    def record(
+        self, verdict: Verdict, result: Incident.Result.ValueType, now: float, repeats: int = 0, outcome: str = ""
+    ) -> None:
         assert self.watch is not None
         attempt = self.state.attempt
         if result != Incident.NOTED or not self.journal.has_noted(verdict, attempt):  # By an earlier supervisor.
-            notice = self.journal.open(verdict, result, self.watch, attempt, self.state.restarts, now, repeats)
+            notice = self.journal.open(verdict, result, self.watch, attempt, self.state.restarts, now, repeats, outcome)
             self.out.announce(notice)
 
     def charge(self, verdict: Verdict, now: float) -> pb.Plan:
@@ -167,6 +175,20 @@ class Lifecycle:
         plan.blamed.extend(verdict.ranks[: reporting.MAX_EVIDENCE_RANKS])
         self.record(verdict, result, now, repeats)
         return plan
+
+    def note_silent_fault(self, verdict: Verdict, now: float, *, is_over: bool) -> None:
+        """One that does not end the attempt, or that is found when the attempt `is_over` anyway."""
+        assert self.keeping is not None
+        if isinstance(verdict.reason, Slowdown):
+            if verdict.ranks:
+                self.record(verdict, Incident.NOTED, now)
+            return
+        if silent_faults.response(self.spec, verdict) != pb.JobSpec.REPORT:
+            silent_faults.mark_spoiled(self.state.kept_past, self.keeping, verdict)
+        ended_by = self.journal.fault_of(self.state.attempt)
+        if ended_by is None or ended_by.kind != verdict.kind:
+            outcome = endings.FOUND_AT_THE_END if is_over else endings.goes_on(verdict.kind, self.spec)
+            self.record(verdict, Incident.NOTED, now, outcome=outcome)
 
     def ban_kept_state(self, why: KeptPast.Ban.ValueType) -> None:
         """Once the attempt has been told to end, so that no later order can ask for a snapshot."""
@@ -232,6 +254,8 @@ class Lifecycle:
         """Every attempt ends here."""
         members = self.roster.awaited
         self.journal.note_teardown([node.ready for node in members if node.ready], self.phase_since, now)
+        for verdict in self.checks.close(now) if self.checks else ():
+            self.note_silent_fault(verdict, now, is_over=True)
         if self.keeping and self.keeping.is_in_use:
             fault = self.journal.fault_of(self.state.attempt)
             if ban := past.close_attempt(self.state.kept_past, self.keeping, self.state.plan, fault):

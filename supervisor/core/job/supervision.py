@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.checks_pb2 import Question
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
-from nccl_supervisor.supervisor.core.diagnosis.reasons import AllNodesLost, NodeGaveUp
+from nccl_supervisor.supervisor.core.diagnosis.reasons import AllNodesLost, NodeGaveUp, Slowdown
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
-from nccl_supervisor.supervisor.core.job import phases, plans
+from nccl_supervisor.supervisor.core.job import phases, plans, silent_faults
 from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
 from nccl_supervisor.supervisor.core.job.keep_orders import KeepOrders
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
@@ -17,6 +20,7 @@ from nccl_supervisor.supervisor.core.job.publisher import Publisher
 from nccl_supervisor.supervisor.core.job.roster import Node
 from nccl_supervisor.supervisor.core.rules import mismatch
 from nccl_supervisor.supervisor.core.wording import job_log
+from nccl_supervisor.supervisor.core.wording.silent_faults import slower_everywhere
 from nccl_supervisor.supervisor.core.wording.verdicts import notice_text
 
 _RANKS_SWEPT_PER_S = 40_000
@@ -32,6 +36,7 @@ class Supervision:
         self._keep_orders = KeepOrders(life, keep_dir, publisher)
         self._next_sweep_at = 0.0
         self._told_of_blocking_wait = False
+        self._slower_in: int | None = None  # The last attempt in which the log has said that all ranks are slower.
 
     def wake_times(self, watch: Watch) -> list[float]:
         sweep = [self._next_sweep_at] if watch.observed.changed else []
@@ -57,8 +62,8 @@ class Supervision:
             life.out.say(notice_text(notice, watch.snapshot(now)))
         if step.straggler:
             life.record(step.straggler, Incident.NOTED, now)
-        if step.verdict:
-            self._policy.act_on(step.verdict, watch, now)
+        if verdict := step.verdict or self._check(watch, now):
+            self._policy.act_on(verdict, watch, now)
         elif not ranks.running and not ranks.failed:
             self._finish(watch, now)
         else:
@@ -70,6 +75,33 @@ class Supervision:
         assert node.ready is not None
         self._note_in_reach()
         self._policy.act_on(Verdict(Incident.UNKNOWN, [], NodeGaveUp(node.name, node.ready.gave_up)), watch, now)
+
+    def _check(self, watch: Watch, now: float) -> Verdict | None:
+        """Returns a verdict to act on. Once a rank has failed or ended, what is found waits for the attempt's end."""
+        life, ranks = self._life, watch.observed
+        assert life.checks is not None and life.keeping is not None
+        if ranks.failed or len(ranks.running) < len(ranks.seen):
+            return None
+        step, to_act_on = life.checks.step(now), None
+        for question in step.questions:
+            self._ask(question, ranks)
+        for verdict in step.verdicts:
+            if isinstance(verdict.reason, Slowdown) and not verdict.ranks and self._slower_in != life.attempt:
+                self._slower_in = life.attempt
+                life.out.say(slower_everywhere(verdict.reason))
+            if to_act_on or silent_faults.response(life.spec, verdict) == pb.JobSpec.REPORT:
+                life.note_silent_fault(verdict, now, is_over=to_act_on is not None)
+            else:
+                silent_faults.mark_spoiled(life.state.kept_past, life.keeping, verdict)
+                to_act_on = silent_faults.with_ending(life.spec, life.state.kept_past, life.keeping, verdict)
+        return to_act_on
+
+    def _ask(self, question: Question, ranks: ObservedRanks) -> None:
+        for place, asked in itertools.groupby(sorted(question.ranks), ranks.layout.places.__getitem__):
+            own = Question(id=question.id, ranks=asked)
+            kind = question.WhichOneof("kind") or ""
+            own.MergeFrom(Question(**{kind: getattr(question, kind)}))
+            self._life.out.send([self._life.roster.members[place]], pb.SupervisorMessage(question=own))
 
     def _sweep(self, ranks: ObservedRanks, now: float) -> None:
         """Takes every rank, so a large job does it less often."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from nccl_supervisor.proto.v1.job_state_pb2 import KeptPast
 from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder, NodeKeeping, RankKeeping, WrittenStep
-from nccl_supervisor.supervisor.core.keeping import candidates, stock
+from nccl_supervisor.supervisor.core.keeping import candidates, spoiled, stock
 from nccl_supervisor.supervisor.core.keeping.candidates import Candidate, Places
 from nccl_supervisor.supervisor.core.layout import Layout
 from nccl_supervisor.supervisor.core.wording import keeping as words
@@ -118,6 +118,8 @@ class Agreement:
         for kept in stock.gather(holdings):
             if kept.id <= sources.past.banned_up_to:
                 reasons.append((len(kept.ranks), -kept.id, words.BANNED[sources.past.ban]))
+            elif why := spoiled.why_is(sources.past, kept.id):
+                reasons.append((len(kept.ranks), -kept.id, words.BANNED[why]))
             elif kept.id >= sources.past.superseded_below:
                 if sources.badly_linked:  # A slow link never fails, and could hold up the attempt for hours.
                     kept.avoid(sources.badly_linked)
@@ -133,6 +135,8 @@ class Agreement:
         for step in sources.written or ():
             if step.id <= sources.past.keep_dir_banned_up_to:
                 self._note(words.BANNED[sources.past.ban] if sources.past.ban else words.UNLOADABLE, from_keep_dir=True)
+            elif why := spoiled.why_is(sources.past, step.id):
+                self._note(words.BANNED[why], from_keep_dir=True)
             elif step.id not in self._rejected:
                 return Candidate(KeepOrder(kind=KeepOrder.CHECK, snapshot=step.id, step=step.step, from_keep_dir=True))
         return None

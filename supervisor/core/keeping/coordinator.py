@@ -7,13 +7,14 @@ goes out while a private part is on its way to a neighbour, so the snapshot that
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder, RankKeeping, Snapshot
+from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder, NotFinite, RankKeeping, Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
 from nccl_supervisor.supervisor.core.keeping import stock
 from nccl_supervisor.supervisor.core.keeping.agreement import Agreement, Sources
 from nccl_supervisor.supervisor.core.keeping.pace import Pace
+from nccl_supervisor.supervisor.core.keeping.replicas import ReplicaComparison
 
 
 class Coordinator:
@@ -26,6 +27,8 @@ class Coordinator:
         self.kept: Snapshot | None = None
         self.pace = Pace()
         self.agreement = Agreement(observed.layout, observed.node_names)
+        self.replicas = ReplicaComparison()
+        self.stops_at_drift = False  # The last snapshot whose replicas were the same is then spared for good.
         self.agreed = False  # Every rank has left keep().
         self.awaited_since = now  # When a rank last had yet to commit, though no other rank had.
         self.last_wanted_at: float | None = None  # Since when the attempt waits for its last snapshot.
@@ -47,6 +50,10 @@ class Coordinator:
         return max((rank.step for rank in self.ranks.values()), default=0)
 
     @property
+    def first_step(self) -> int:
+        return max((rank.first_step for rank in self.ranks.values()), default=0)
+
+    @property
     def counts_differ(self) -> bool:
         """Then one step number would stand for different moments."""
         return len({rank.first_step for rank in self.ranks.values() if rank.HasField("first_step")}) > 1
@@ -62,6 +69,16 @@ class Coordinator:
         return next(
             (each for each in stock.gather(stock.of_ranks(held)) if self.kept and each.id == self.kept.id), None
         )
+
+    def last_finite_step(self, findings: Iterable[NotFinite]) -> int | None:
+        found_at = min(each.step for each in findings)
+        return self.kept.step if self.kept and self.kept.step < found_at else None
+
+    def compare_last_snapshot(self) -> None:
+        """Every rank may have sealed one since the last review."""
+        ranks = [self.ranks.get(rank, RankKeeping()) for rank in range(self.world_size)]
+        if self.order and self.order.kind == KeepOrder.TAKE and (last := _newest_common(ranks, [self.order.id])):
+            self.replicas.add(last.id, last.step, ranks)
 
     def new_id(self, above: int = 0) -> int:
         self._last_id = max(self.last_id, above) + 1
@@ -108,7 +125,11 @@ class Coordinator:
             self.kept = None
             return KeepOrder(kind=KeepOrder.STOP)
         order = self.order if self.order and self.order.kind == KeepOrder.TAKE else None
-        self.kept = _newest_common(ranks, among=(order.snapshot, order.id) if order else None)
+        if newest := _newest_common(ranks, among=(order.snapshot, order.id) if order else None):
+            self.replicas.add(newest.id, newest.step, ranks)
+        if self.replicas.drift and self.stops_at_drift:
+            return None
+        self.kept = newest
         if not all(rank.stage == RankKeeping.READY and not rank.copying for rank in ranks):
             return None
         if not (order or self.kept) and any(rank.answered != rank.order for rank in ranks):

@@ -20,7 +20,9 @@ _NOTED = {
     Incident.STRAGGLER: "training goes on",
     Incident.NODE: "it takes no part in the next attempt",
     Incident.MISMATCH: "it returned without an error and the job has finished, so its results may be wrong",
+    Incident.SLOWDOWN: "training goes on",
 }
+FOUND_AT_THE_END = "it was found as the attempt ended, and that attempt's results may be wrong"
 
 
 def ending(plan: Plan) -> str:
@@ -59,12 +61,28 @@ def first_outcome(incident: Incident, spec: JobSpec, restarts: int, max_restarts
             return "nothing was ended or started, since those nodes may still be training"
         case Incident.NO_RESTART_LEFT:
             return _no_restart_left(spec, max_restarts)
+        case Incident.TOLD_TO_FAIL:
+            return f"not restarted: {_flag_for(incident.kind)} is `fail`"
+        case Incident.BAD_AGAIN:
+            return "not restarted: the numbers went bad here before the last restart too"
         case Incident.ASKED_NOT_TO_RESTART:
             return "not restarted: the script has asked for that with its exit status (--no-restart-status)"
         case Incident.TOO_MANY_REPEATS:
             unused = count_text(max_restarts - restarts, "restart")
             return f"not restarted: --max-repeats is {spec.max_repeats}, so the job ends with {unused} unused"
     return _NOTED[incident.kind]
+
+
+def goes_on(kind: Incident.Kind.ValueType, spec: JobSpec) -> str:
+    """After a fault that a flag could have us act on."""
+    if kind == Incident.MISMATCH:
+        is_told_to = spec.on_wrong_collective == JobSpec.REPORT
+        return "training goes on" + (f", since {_flag_for(kind)} is `report`" if is_told_to else "")
+    return f"training goes on. With {_flag_for(kind)}=restart, it would go back to the last good step."
+
+
+def _flag_for(kind: Incident.Kind.ValueType) -> str:
+    return "--on-wrong-collective" if kind == Incident.MISMATCH else "--on-bad-numbers"
 
 
 def restarted(restarts: int, max_restarts: int, *, aborted: int, killed: int) -> str:

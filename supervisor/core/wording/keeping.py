@@ -15,6 +15,8 @@ BANNED = {
     KeptPast.OPERATOR: "an operator asked for --from-disk",
     KeptPast.SAME_FAULT: "the job failed twice in the same way without getting further, and the kept state may be why",
     KeptPast.FINISHED: "the kept state was that of a script which had finished",
+    KeptPast.WRONG_COLLECTIVE: "it may have been computed from a wrong collective",
+    KeptPast.DIVERGENCE: "its replicas may have differed",
 }
 
 

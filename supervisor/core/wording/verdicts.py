@@ -22,6 +22,7 @@ from nccl_supervisor.supervisor.core.wording import (
     mismatch,
     network,
     node,
+    silent_faults,
     stall,
     straggler,
     teardown,
@@ -98,6 +99,14 @@ def _describe_reason(reason: reasons.Reason, ranks: Sequence[int], snapshot: Sna
             return stall.stall(reason, snapshot)
         case reasons.Straggler():
             return straggler.straggler(reason, ranks, snapshot)
+        case reasons.WrongCall():
+            return silent_faults.wrong_call(reason, snapshot)
+        case reasons.Divergence():
+            return silent_faults.divergence(reason, ranks, snapshot)
+        case reasons.NotFinite():
+            return silent_faults.not_finite(reason, ranks, snapshot)
+        case reasons.Slowdown():
+            return silent_faults.slowdown(reason, ranks, snapshot)
 
 
 def _wait_text(countdown: Countdown, snapshot: Snapshot) -> str:

@@ -1,0 +1,1 @@
+"""Gives the supervisor what it needs to find faults that make no noise."""

@@ -1,0 +1,1 @@
+"""Finds the faults that make no noise, while the job runs on."""
