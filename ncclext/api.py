@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -29,15 +30,19 @@ def expect_pause(seconds: float) -> Iterator[None]:
 def process_group(backend: str | None = None, **options: Any) -> Iterator[ProcessGroup]:
     """Initialise the default group, with the arguments of `init_process_group`, and end it in the right way.
 
-    After a clean end, or `sys.exit(0)`, the group is flushed and destroyed. After an exception it is left as it
-    is, since a destroy would wait for peers that wait for this rank. If they do, that is a crash at once.
+    After a clean end, or `sys.exit(0)`, an `async_save` is awaited, and the group is flushed and destroyed. After an
+    exception it is left as it is, since a destroy would wait for peers that wait for this rank. If they do, that is a
+    crash at once.
     """
     import torch.distributed as dist
 
     from nccl_supervisor.ncclext.backends import c10d
+    from nccl_supervisor.ncclext.observe import pending_save
 
     def destroy() -> None:
         if dist.is_initialized():
+            while pending_save.is_distributed_save_under_way():
+                time.sleep(0.05)
             c10d.flush_gloo()
             dist.destroy_process_group()
 

@@ -18,11 +18,13 @@ from nccl_supervisor.ncclext.checks.checker import Checker
 from nccl_supervisor.ncclext.observe import errors, links
 from nccl_supervisor.ncclext.observe.ending import ScriptEnd
 from nccl_supervisor.ncclext.observe.observer import Observer
+from nccl_supervisor.ncclext.observe.pending_save import SaveTracker
 from nccl_supervisor.ncclext.observe.saves import SaveWatch
-from nccl_supervisor.ncclext.runtime import current, poll_schedule, threads
+from nccl_supervisor.ncclext.runtime import current, outlets, poll_schedule, save_gate, threads
 from nccl_supervisor.ncclext.runtime.abort import abort
 from nccl_supervisor.ncclext.runtime.channel import Channel, ClosedError
 from nccl_supervisor.ncclext.runtime.fence import Fence
+from nccl_supervisor.ncclext.runtime.lineage import Lineage
 from nccl_supervisor.ncclext.shared import messages, procfs
 from nccl_supervisor.ncclext.shared.messages import (
     AgentMessage,
@@ -41,6 +43,10 @@ if TYPE_CHECKING:
 _POLL_WHILE_SAVING_S = 0.01
 _LAST_WORDS_S = 3.0
 _LAST_WORDS: LookRequest = {"id": 0, "deep": True, "evidence": True, "locate": False}
+_STARTS_ITS_OWN_RANKS = (
+    "it has started ranks of its own, which are not watched and keep no state. For those, run the script as: "
+    "supervisor agent --max-restarts=N -- python SCRIPT"
+)
 
 
 class Monitor:
@@ -53,6 +59,7 @@ class Monitor:
         *,
         introduce: Callable[[tuple[int, int]], Hello] | None = None,
         recorder: RecipeRecorder | None = None,
+        lineage: Lineage | None = None,
     ) -> None:
         """Must run on the main thread.
 
@@ -62,6 +69,7 @@ class Monitor:
         self.channel = channel
         self._introduce = introduce
         self._recorder = recorder
+        self._lineage = lineage
         self._pid = os.getpid()
         self._warned: set[str] = set()
         self._torch = c10d.Torch(place, self._warn)
@@ -70,6 +78,10 @@ class Monitor:
         self._saves = SaveWatch(channel.wake)
         self._checker = Checker(self._torch, self._observer.groups)
         self._fence = Fence()
+        save_gate.install()
+        self._pending_save = SaveTracker(self._observer.is_blocked_on_peers, self._note_save_returned)
+        self._save_is_awaited = False
+        self._save_sent: object = None
         self._running = threading.Lock()
         self._fence_by: float | None = None
         self._fenced = False
@@ -87,6 +99,18 @@ class Monitor:
     def has_place(self) -> bool:
         """It connects only once it knows its rank, at the poll after the first group is made."""
         return self.place is not None or c10d.has_default_group()
+
+    @property
+    def has_had_group(self) -> bool:
+        return self._observer.groups.ever_created or self._torch.own_numbering
+
+    @property
+    def speaks_for_rank(self) -> bool:
+        """Not a rank's helper, and not one of several ranks that a rank has started."""
+        if not (self._lineage and self._lineage.is_below_another):
+            return True
+        is_heard = self.channel.connected or self._lineage.may_speak_for_rank()
+        return is_heard and c10d.place_in_default_group() in (None, self.place)
 
     @property
     def fenced(self) -> bool:
@@ -126,17 +150,21 @@ class Monitor:
             self._warn(f"stopped watching after an error of our own; training goes on: {error!r}")
         if self._fenced:
             os.kill(os.getpid(), signal.SIGKILL)  # Nobody is left to do it, and no thread can go on.
+        outlets.signals().take_back()
         self.channel.close()
         self._running.release()
 
     def _serve(self) -> None:
         while True:
-            wait_s = poll_schedule.until_next_poll_s(time.time()) if self._fence_by is None else _POLL_WHILE_SAVING_S
-            orders = self._receive(wait_s)
+            is_urgent = self._save_is_awaited and not self._fenced
+            orders = self._receive(_POLL_WHILE_SAVING_S if is_urgent else poll_schedule.until_next_poll_s(time.time()))
             closing = self._closing
             if not self._fenced:
                 self._observer.poll()
+                if self._lineage:
+                    self._lineage.poll()
                 if self.channel.connected or self._connect():
+                    self._report_save(at_once=closing)
                     self._report(closing)
                     self._send_digests([] if self.end.ended or self.end.error else self._checker.poll())
             for order in orders:
@@ -154,12 +182,12 @@ class Monitor:
         except EOFError:
             if self._introduce is None or self._fenced:
                 raise
-            self._fence_by = None
+            self._fence_by, self._save_is_awaited = None, False
             self.channel.disconnect()
             return []
 
     def _connect(self) -> bool:
-        if self._introduce and self.place:
+        if self._introduce and self.place and (self._lineage is None or self._lineage.may_speak_for_rank()):
             with contextlib.suppress(OSError):
                 self.channel.connect(self._introduce(self.place))
                 self._greet()
@@ -168,6 +196,7 @@ class Monitor:
     def _greet(self) -> None:
         self._sent, self._last_words_on, self._blind_spots_sent = None, (False, False), []
         self._saves.is_told = False
+        self._save_sent = None
         self.channel.send({"thread_id": threading.get_native_id(), "pause_s": current.pause_left_s()})
 
     def _report(self, closing: bool) -> None:
@@ -179,6 +208,8 @@ class Monitor:
             self._saves.look_at_main_thread()
         if not self.channel.backed_up and (saves := self._saves.news()):
             self.channel.send({"saves": saves})
+        if self._torch.own_numbering and self._lineage and self._lineage.is_below_another:
+            self._warn(_STARTS_ITS_OWN_RANKS)
         reason = (self.end.ended, self.end.error is not None)
         if closing or reason != self._last_words_on:
             self._last_words_on = reason
@@ -195,6 +226,21 @@ class Monitor:
     def _send_digests(self, digests: list[Digest]) -> None:
         if digests:
             self.channel.send({"checks": {"digests": digests}})
+
+    def _report_save(self, *, at_once: bool = False) -> None:
+        """A save moves from line to line, which alone is no news."""
+        if not self._pending_save.poll(is_awaited=self._save_is_awaited and not self._closing) and not at_once:
+            return
+        save = self._pending_save.pending
+        news = save and (save["state"], save["path"], save["in_background"], poll_schedule.beat(time.time()))
+        if at_once or news != self._save_sent:
+            self._save_sent = news
+            self.channel.send({"pending_save": save})
+
+    def _note_save_returned(self) -> None:
+        if os.getpid() == self._pid:  # A fork drops the frames of all other threads.
+            self._save_sent = ()
+            self.channel.send({"save_returned": True})
 
     def _answer(self, request: LookRequest) -> None:
         look = self._observer.look(request)
@@ -221,13 +267,24 @@ class Monitor:
         elif "question" in order:
             self.channel.send({"checks": self._checker.answer(order["question"])})
         elif "fence_within_s" in order:
-            self._fence_by = time.monotonic() + order["fence_within_s"]
+            self._fence_by, self._save_is_awaited = time.monotonic() + order["fence_within_s"], True
+            self._report_save(at_once=True)
+        elif "tell_of_saves" in order:
+            self._save_is_awaited = True
+            self._report_save(at_once=True)
+        elif "hold_saves" in order:
+            save_gate.close()
+        elif "give_up_save" in order and self._fence_by is not None:
+            self._fence_by = time.monotonic()
 
     def _fence_unless_saving(self, deadline: float) -> None:
-        saving = self._observer.is_saving()
-        if not saving or time.monotonic() >= deadline:
+        save = self._pending_save.pending
+        if save is None or time.monotonic() >= deadline:
             self._fence_by, self._fenced = None, True
-            self.channel.send({"fenced": self._fence.close() and not saving and self._observer.groups.can_abort})
+            writes = save is not None and save["state"] != "WAITS_FOR_PEERS"
+            self.channel.send({"fenced": self._fence.close() and not writes and self._observer.groups.can_abort})
+        elif save["in_background"]:
+            save_gate.close()
 
     def _warn(self, text: str) -> None:
         subject = text.partition(":")[0]

@@ -2,6 +2,7 @@
 
 - Our agent has started it: it is the rank, or a standby for one.
 - torchrun has started it: it is the rank too, and gets an exit reporter.
+- It descends from such a rank: it is the trainer below a wrapper, or a helper. That shows once it imports torch.
 - Otherwise it may become a rank, as the children of `torch.multiprocessing.spawn` and Lightning do. Nothing happens
   until it imports torch, and the agent hears of it once it has a group.
 
@@ -14,7 +15,13 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 
-from nccl_supervisor.ncclext.shared.messages import ATTEMPT_VARIABLE, RECIPE_VARIABLE, SOCKET_VARIABLE, STANDBY_VARIABLE
+from nccl_supervisor.ncclext.shared.messages import (
+    ATTEMPT_VARIABLE,
+    CLAIM_VARIABLE,
+    RECIPE_VARIABLE,
+    SOCKET_VARIABLE,
+    STANDBY_VARIABLE,
+)
 
 _started = False
 
@@ -32,14 +39,18 @@ def _start(launch_environment: Mapping[str, str]) -> None:
     launched = ATTEMPT_VARIABLE in os.environ or STANDBY_VARIABLE in os.environ
     # Under a shell script there may be several Pythons with one RANK, and then only a group tells the trainer.
     by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and "RANK" in os.environ and os.getsid(0) == os.getpid()
+    if not launched:
+        _separate_torchruns_attempts()
+    if CLAIM_VARIABLE in os.environ:
+        _join_rank()
+        return
     if not (launched or by_torchrun):
-        _await_torch(os.path.abspath(socket))
+        _await_torch(lambda: _attach_by_group(os.path.abspath(socket)))
         return
     from nccl_supervisor.ncclext import attach
     from nccl_supervisor.ncclext.shared import settings
 
     settings.prepare_for_torch()
-    del os.environ[SOCKET_VARIABLE]  # The rank's children do not attach.
     if not launched:
         attach.beside_torchrun(os.path.abspath(socket))
         return
@@ -49,20 +60,62 @@ def _start(launch_environment: Mapping[str, str]) -> None:
 
         recorder = recipe.RecipeRecorder(filter(None, preload.split(",")))
         if standby_fd:
+            del os.environ[SOCKET_VARIABLE]  # What its imports start belongs to no rank.
             standby.pause(int(standby_fd), recorder, launch_environment)
+            os.environ[SOCKET_VARIABLE] = socket
     attach.as_launched(socket, recorder)
 
 
-def _await_torch(socket: str) -> None:
-    from nccl_supervisor.ncclext.standby import imports
+def _join_rank() -> None:
+    from nccl_supervisor.ncclext.runtime.lineage import Claim, Mark
+
+    claim = Claim.inherited()
+    assert claim is not None
 
     def attach_now() -> None:
         from nccl_supervisor.ncclext import attach
         from nccl_supervisor.ncclext.shared import settings
 
-        settings.prepare_for_torch()
-        settings.set_defaults(os.environ)  # Under a sidecar nobody has yet. If this is torchrun, it hands them on.
-        attach.once_it_has_a_group(socket)
+        if claim.hello["pid"] == os.getpid():  # It has replaced its program.
+            settings.prepare_for_torch()
+            attach.as_claimed(claim)
+        elif not claim.shows(Mark.HAS_GROUP):
+            settings.prepare_for_torch()
+            attach.below(claim)
+
+    if claim.hello["pid"] == os.getpid():
+        attach_now()
+    else:
+        _await_torch(attach_now)
+
+
+def _attach_by_group(socket: str) -> None:
+    from nccl_supervisor.ncclext import attach
+    from nccl_supervisor.ncclext.shared import settings
+
+    settings.prepare_for_torch()
+    settings.set_defaults(os.environ)  # Under a sidecar nobody has yet. If this is torchrun, it hands them on.
+    attach.once_it_has_a_group(socket)
+
+
+def _separate_torchruns_attempts() -> None:
+    from nccl_supervisor.ncclext.backends import attempt_store
+    from nccl_supervisor.ncclext.standby import imports
+
+    def note(_: str) -> None:
+        if attempt_store.install(restarts):
+            listener.remove()
+
+    if attempt_store.is_needed():
+        restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        listener = imports.Listener(note)
+
+
+def _await_torch(attach_now: Callable[[], None]) -> None:
+    from nccl_supervisor.ncclext.runtime import outlets
+    from nccl_supervisor.ncclext.standby import imports
+
+    outlets.stacks()
 
     def note(name: str) -> None:
         if name == "torch":

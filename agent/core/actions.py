@@ -108,6 +108,11 @@ class ObserveRanks:
 
 
 @dataclass(frozen=True)
+class GiveUpSaves:
+    """Wait no longer for the saves under way."""
+
+
+@dataclass(frozen=True)
 class Send:
     """A message for the supervisor. It is dropped while there is no stream."""
 
@@ -148,6 +153,7 @@ Action = (
     | EndWorkers
     | StopWorkers
     | GiveUp
+    | GiveUpSaves
     | SignalLauncher
     | LookAtRanks
     | CheckPair

@@ -144,6 +144,8 @@ def _obey_in_attempt(state: NodeState, message: pb.SupervisorMessage) -> list[Ac
             return [actions.AskRanks(message.question)]
         case "keep" if state.stage == Stage.RUNNING:
             return [actions.PassOnKeepOrder(message.keep)]
+        case "give_up_saves":
+            return [actions.GiveUpSaves()]
         case "fence":
             return _enter(state, Stage.FENCING, actions.FenceWorkers())
         case "stop" if state.stage == Stage.RUNNING:

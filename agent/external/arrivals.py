@@ -95,7 +95,7 @@ class Arrivals:
             else:
                 if not arrival.tree.visible and purpose == FOR_MESSAGES and arrival.tree.present:
                     self._console.say_once(_UNSEEN)
-                await arrival.rank.serve(connection, purpose, arrival.tree.pid)
+                await arrival.rank.serve(connection, purpose, int(hello["pid"]))
         finally:
             arrival.tree.follow()
 

@@ -11,10 +11,12 @@ import threading
 from collections.abc import Mapping
 
 from nccl_supervisor.agent.core.events import MustLeave
+from nccl_supervisor.agent.core.state import Stage
 from nccl_supervisor.agent.external.agent import ExternalAgent
 from nccl_supervisor.agent.launched.environment import companion_environment
 from nccl_supervisor.agent.launched.launch import LaunchError
 from nccl_supervisor.agent.runtime.agent import Surroundings
+from nccl_supervisor.agent.runtime.attempt import Attempt
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 
 # A terminal sends these to a whole process group.
@@ -33,6 +35,7 @@ class Companion(ExternalAgent):
         self._environment = companion_environment(environment, socket)
         self._process: subprocess.Popen[bytes] | None = None
         self._stopped_by = 0
+        self._stopping: asyncio.Task[None] | None = None
 
     async def run(self) -> int:
         self._arrivals.listener.listen()
@@ -65,7 +68,10 @@ class Companion(ExternalAgent):
         for member in self._members or self._offered:
             member.tree.signalled = True
         self._observe()
-        self.pass_on(number)
+        if self._stopping or not self._attempt or self._state.stage != Stage.RUNNING:
+            self.pass_on(number)  # A second signal cuts short the time to save.
+        else:
+            self._stopping = asyncio.create_task(self._stop_after_saves(number, self._attempt))
 
     def pass_on(self, number: int) -> None:
         if self._process and self._process.returncode is None:
@@ -77,6 +83,16 @@ class Companion(ExternalAgent):
         if self._surroundings.folder.exists():  # If it has been removed and made again, it lacks the socket.
             with contextlib.suppress(OSError):
                 self._arrivals.listener.listen()
+
+    async def _stop_after_saves(self, number: int, attempt: Attempt) -> None:
+        """The launcher hands the signal on, and a worker without a handler would die in the middle of its save."""
+        deadline = self._clock.now() + self._job.shutdown_timeout_s
+        try:
+            if not any(rank.has_handler(number) for rank in self._ranks) and await attempt.saves.find():
+                await attempt.saves.finish(deadline, to_hold=self._ranks)
+                attempt.saves.note_cut()
+        finally:
+            self.pass_on(number)
 
     def _command_ended(self, status: int, ended: asyncio.Event) -> None:
         if self._process and self._stopped_by == signal.SIGTERM == -status:

@@ -16,7 +16,9 @@ BOOT_FOLDER = Path(messages.__file__).parents[1] / "boot"
 def companion_environment(given: Mapping[str, str], socket: Path) -> dict[str, str]:
     """For another launcher, which hands it on to its workers."""
     # With one store for all its attempts, torchrun's restarted ranks would dial the addresses of the dead.
-    return _with_ncclext({"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", **given}, socket)
+    environment = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", **given}
+    environment.pop(messages.ATTEMPT_VARIABLE, None)
+    return _with_ncclext(environment, socket)
 
 
 def worker_environment(
@@ -61,6 +63,7 @@ def worker_environment(
 
 def _with_ncclext(environment: dict[str, str], socket: Path) -> dict[str, str]:
     settings.set_defaults(environment)
+    environment.pop(messages.CLAIM_VARIABLE, None)  # A rank of another job has started us.
     environment[messages.SOCKET_VARIABLE] = str(socket)
     users_path = [environment["PYTHONPATH"]] if "PYTHONPATH" in environment else []
     environment["PYTHONPATH"] = os.pathsep.join([str(BOOT_FOLDER), *users_path])

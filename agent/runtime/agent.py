@@ -195,6 +195,8 @@ class Agent(abc.ABC):
                 self._begin(functools.partial(self._stop, number))
             case actions.GiveUp():
                 self._begin(functools.partial(self._give_up, action))
+            case actions.GiveUpSaves() if self._attempt:
+                self._attempt.saves.give_up()
             case actions.SignalLauncher(number):
                 self.stop(number)
             case actions.LookAtRanks(request):

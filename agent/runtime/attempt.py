@@ -10,12 +10,13 @@ from collections.abc import Callable
 from nccl_supervisor.agent.core.events import RankWait, WaitsSeen
 from nccl_supervisor.agent.probes import activity, ras
 from nccl_supervisor.agent.runtime.clock import Clock
+from nccl_supervisor.agent.runtime.saves import Saves
 from nccl_supervisor.agent.workers import checks
 from nccl_supervisor.agent.workers.rank import Rank
 from nccl_supervisor.ncclext.shared.messages import AgentMessage
 from nccl_supervisor.proto.timeouts import ABORT_S, AGENT_FENCE_S, AGENT_LOOK_S, KILL_S
 from nccl_supervisor.proto.v1.checks_pb2 import Question
-from nccl_supervisor.proto.v1.observation_pb2 import Look, RasAnswer
+from nccl_supervisor.proto.v1.observation_pb2 import Look, PendingSave, RasAnswer
 from nccl_supervisor.proto.v1.supervisor_pb2 import LookRequest, Start
 
 
@@ -26,6 +27,7 @@ class Attempt:
         self.number = number
         self.start = start
         self.ranks: dict[int, Rank] = {}
+        self.saves = Saves(self.ranks, clock)
         self._clock = clock
 
     def waits(self) -> WaitsSeen:
@@ -67,7 +69,11 @@ class Attempt:
 
     async def fence(self, save_timeout_s: float) -> None:
         """Afterwards no rank runs user code: each is fenced, or has been sent SIGKILL."""
-        await asyncio.gather(*(self._fence(rank, save_timeout_s) for rank in self.ranks.values()))
+        deadline = self._clock.now() + save_timeout_s
+        await asyncio.gather(
+            *(self._fence(rank, save_timeout_s) for rank in self.ranks.values()), self._finish_saves(deadline)
+        )
+        self.saves.note_cut()
         # Not before the rest are fenced, or they would fail on the closed connections and bury the cause.
         for rank in self.ranks.values():
             if not (rank.worker and rank.worker.abortable):
@@ -82,23 +88,44 @@ class Attempt:
         return sum(bool(worker.aborted) for worker in workers)
 
     async def stop(self, number: int, save_timeout_s: float) -> list[int]:
-        """Pass on a signal and give the workers time to act on it. Returns the ranks that are still running."""
+        """Pass on a signal and give the workers time to act on it. Returns the ranks that are still running.
+
+        While a save is under way, the signal reaches only the workers that have a handler, and none of their children.
+        """
         await self._clock.until(
             lambda: all(rank.tree.pid or rank.tree.gone for rank in self.ranks.values()), AGENT_FENCE_S
         )
+        deadline, told = self._clock.now() + save_timeout_s, []
+        if await self.saves.find():
+            told = [rank for rank in self.ranks.values() if rank.has_handler(number)]
+            for rank in told:
+                rank.signal_without_children(number)
+                rank.keeping.let_go_on()
+            await self.saves.finish(deadline, to_hold=[rank for rank in self.ranks.values() if rank not in told])
         for rank in self.ranks.values():
-            rank.tree.signal_group(number)
+            if rank not in told:
+                rank.cut_save = rank.pending_save
+                rank.tree.signal_group(number)
             rank.tree.signal_group(signal.SIGCONT)  # A stopped worker would never see it.
             rank.keeping.let_go_on()
-        await self._clock.until(lambda: all(rank.finished for rank in self.ranks.values()), save_timeout_s)
+        left_s = max(deadline - self._clock.now(), min(save_timeout_s, AGENT_FENCE_S))
+        await self._clock.until(lambda: all(rank.finished for rank in self.ranks.values()), left_s)
+        if await self.saves.find():  # A handler may have left one behind, in another process.
+            await self.saves.finish(deadline, to_hold=())
         return [rank.number for rank in self.ranks.values() if not rank.finished]
 
     async def kill(self) -> list[int]:
         """Returns the ranks whose processes would not die."""
+        self.saves.note_cut()
         for rank in self.ranks.values():
             rank.tree.kill()
         await self._clock.until(lambda: all(rank.tree.gone and rank.exit for rank in self.ranks.values()), KILL_S)
         return [rank.number for rank in self.ranks.values() if not rank.tree.gone]
+
+    async def _finish_saves(self, deadline: float) -> None:
+        """The workers hold back further saves by themselves."""
+        if await self.saves.find():
+            await self.saves.finish(deadline, to_hold=())
 
     async def _fence(self, rank: Rank, save_timeout_s: float) -> None:
         worker = rank.worker
@@ -114,6 +141,7 @@ class Attempt:
         if worker.silent and not settled():  # Some writers hold the GIL for a whole file.
             await rank.dump_stacks()  # An earlier dump may be from before the save began.
             if rank.dump_shows_save:
+                worker.pending_save = worker.pending_save or PendingSave()
                 await self._clock.until(settled, deadline - self._clock.now())
 
     async def _measure(self, answered: Callable[[], bool]) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import signal
 from collections import deque
 from collections.abc import Callable
 
@@ -11,14 +13,31 @@ from nccl_supervisor.agent.workers.checks import PendingChecks
 from nccl_supervisor.agent.workers.decoding import decode
 from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.ncclext.shared import messages
-from nccl_supervisor.ncclext.shared.messages import AgentMessage, Links, Recipe, Usage, WorkerMessage
+from nccl_supervisor.ncclext.shared.messages import (
+    FOR_DUMPS,
+    FOR_SIGNALS,
+    AgentMessage,
+    Links,
+    Recipe,
+    Usage,
+    WorkerMessage,
+)
 from nccl_supervisor.ncclext.shared.timeouts import SILENT_AFTER_S
-from nccl_supervisor.proto.v1.observation_pb2 import BlindSpot, Heartbeat, Look
+from nccl_supervisor.proto.v1.observation_pb2 import BlindSpot, Heartbeat, Look, PendingSave
 
 _MAX_DUMP_BYTES = 1 << 20
 _RATE_WINDOW_S = 10.0
+_SAVE_OR_LEAVE = {
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGXCPU,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+}
 # A message with one of these keys is passed on at once. So is a heartbeat that differs in `messages.news`.
-_NEWS = frozenset({"thread_id", "look", "links", "blind_spots", "warning", "fenced", "aborted"})
+_NEWS = frozenset({"thread_id", "look", "links", "blind_spots", "warning", "fenced", "aborted", "pending_save"})
 
 
 class Attachment:
@@ -42,8 +61,12 @@ class Attachment:
         self.watches_saves = False
         self.saved_at: float | None = None
         self.checks = PendingChecks(on_news)
+        self.pending_save: PendingSave | None = None
+        self.save_has_returned = False  # Since it last told of that one.
+        self.owes_save = False  # It has yet to answer `ask_for_save`.
         self.dump = b""
         self.dump_grew_at = 0.0
+        self.caught = -math.inf, 0  # When the script last caught a signal that asks it to save or to leave, and which.
         self.open_connections = 0
         self._connection: Connection | None = None
         self._clock = clock
@@ -72,14 +95,23 @@ class Attachment:
         (first_at, first), (_, last) = self._counts[0], self._counts[-1]
         return max(last - first, 0) / max(self._clock.now() - first_at, 1e-3)
 
+    @property
+    def tells_of_saves(self) -> bool:
+        return self._connection is not None and self._connection.version >= 4
+
+    def ask_for_save(self) -> None:
+        self.owes_save = self.abortable is None
+        self.send({"tell_of_saves": True})
+
     def send(self, message: AgentMessage) -> None:
         if self._connection:
             self._connection.send(message)
 
-    async def serve(self, connection: Connection, *, for_dumps: bool) -> None:
+    async def serve(self, connection: Connection, purpose: str) -> None:
         self.open_connections += 1
         try:
-            await (self._read_dumps(connection) if for_dumps else self._read_messages(connection))
+            readers = {FOR_DUMPS: self._read_dumps, FOR_SIGNALS: self._read_signals}
+            await readers.get(purpose, self._read_messages)(connection)
         finally:
             self.open_connections -= 1
             self._on_news()
@@ -87,6 +119,11 @@ class Attachment:
     async def _read_dumps(self, connection: Connection) -> None:
         while data := await connection.read():
             self.dump, self.dump_grew_at = (self.dump + data)[-_MAX_DUMP_BYTES:], self._clock.now()
+
+    async def _read_signals(self, connection: Connection) -> None:
+        while numbers := await connection.read():
+            for number in filter(_SAVE_OR_LEAVE.__contains__, numbers):
+                self.caught = self._clock.now(), number
 
     async def _read_messages(self, connection: Connection) -> None:
         self._connection = connection
@@ -96,7 +133,7 @@ class Attachment:
         except (ValueError, TypeError, AttributeError) as error:
             self._warn(f"it is no longer watched, after a message that we cannot read: {error}")
         finally:
-            self._connection = None
+            self._connection, self.owes_save = None, False
 
     def _take(self, message: WorkerMessage) -> None:
         now = self._heard_at = self._clock.now()
@@ -117,15 +154,20 @@ class Attachment:
             self.saved_at = None if age_s is None else now - age_s
         if "checks" in message:
             self.checks.add(message["checks"])
+        if "pending_save" in message:
+            save, self.owes_save, self.save_has_returned = message["pending_save"], False, False
+            self.pending_save = decode(PendingSave, save) if save else None
         if "pause_s" in message:
             self._paused_until = now + message["pause_s"]
             self.moved_at = now
+        self.save_has_returned = message.get("save_returned", self.save_has_returned)
         self.thread_id = message.get("thread_id", self.thread_id)
         self.recorder = message.get("recorder", self.recorder)
         self.links = message.get("links", self.links)
         self.recipe = message.get("recipe", self.recipe)
         self.usage = message.get("usage", self.usage)
         self.abortable = message.get("fenced", self.abortable)
+        self.owes_save &= self.abortable is None  # A fenced worker has said all.
         self.aborted = message.get("aborted", self.aborted)
         if news:
             self._on_news()

@@ -32,6 +32,7 @@ class Connection:
     """One socket to a worker, and the bytes that have come from it and are still unread."""
 
     def __init__(self, connected: socket.socket) -> None:
+        self.version = 1  # Of the protocol, as agreed with the worker.
         self._socket = connected
         self._unread = bytearray()
 
@@ -122,7 +123,7 @@ class WorkerListener:
 
     async def _admit(self, hello: Hello, connection: Connection) -> None:
         try:
-            version = versions.agree(hello)
+            connection.version = versions.agree(hello)
         except versions.VersionError as error:
             self._say_once(
                 f"not watching some workers: {error}. Training goes on. Use one release for the agent and the trainer."
@@ -132,6 +133,6 @@ class WorkerListener:
                 pass
             return
         if hello["purpose"] == FOR_MESSAGES and "version" in hello:
-            connection.send({"version": version})
+            connection.send({"version": connection.version})
         if hello["purpose"] in PURPOSES:
             await self._serve(hello, connection)

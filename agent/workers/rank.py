@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import os
 import signal
 from collections.abc import Callable
@@ -17,11 +18,20 @@ from nccl_supervisor.agent.workers.attachment import Attachment
 from nccl_supervisor.agent.workers.listener import Connection
 from nccl_supervisor.agent.workers.process import Tree, catches
 from nccl_supervisor.ncclext.shared import reading
-from nccl_supervisor.ncclext.shared.messages import DUMP_SIGNAL, FOR_DUMPS, FOR_KEEPING, Usage
-from nccl_supervisor.proto.v1.observation_pb2 import Exit, Heartbeat, Look, RankObservation, Saves
+from nccl_supervisor.ncclext.shared.messages import DUMP_SIGNAL, FOR_KEEPING, Usage
+from nccl_supervisor.proto.v1.observation_pb2 import (
+    BlindSpot,
+    Exit,
+    Heartbeat,
+    Look,
+    PendingSave,
+    RankObservation,
+    Saves,
+)
 
 _LAST_WORDS_S = 0.2
 _DUMP_S = 0.3
+_SIGNAL_EXPLAINS_EXIT_S = 600.0
 _DUMP_QUIET_S = 0.02
 _STOP_STATUSES = (-signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGINT)
 
@@ -45,6 +55,9 @@ class Rank:
         self.keeping = make_link(number, lambda: on_news(self))
         self.exit: Exit | None = None  # Set once its last words are in.
         self.meter = activity.ActivityMeter(clock.now())
+        self.child_save: PendingSave | None = None  # In a process that it has started, as of the last look at those.
+        self.cut_save: PendingSave | None = None  # What was unfinished when we ended it.
+        self.save_is_awaited = False
         self._clock = clock
         self._oom = oom
         self._on_news = on_news
@@ -58,13 +71,23 @@ class Rank:
 
     @property
     def worker(self) -> Attachment | None:
-        """The process that speaks for the rank. A shell script may run other Pythons before or beside it."""
-        candidates = [each for each in self._attachments if each.pid == self.tree.pid or _has_had_group(each)]
-        if candidates:
-            return max(reversed(candidates), key=lambda each: (each.connected, _has_had_group(each)))
+        """The process that speaks for the rank. A wrapper may run other Pythons before or beside it, or be one."""
+        if len(self._attachments) == 1 and self._attachments[0].pid == self.tree.pid:
+            return self._attachments[0]
+        root = next((each for each in reversed(self._attachments) if each.pid == self.tree.pid), None)
+        known = [each for each in self._attachments if root in (None, each) or not _has_own_numbering(each)]
+        live = [each for each in known if each.connected]
         # One that has gone without last words may have had a group for less than a poll.
-        unended = [each for each in reversed(self._attachments) if each.ended_at is None]
-        return max(unended, key=lambda each: each.connected, default=None)
+        unended = [each for each in reversed(known) if each.ended_at is None and each is not root]
+        best_first = itertools.chain(
+            (each for each in live if each.heartbeat.phase == Heartbeat.TRAINING),  # Its helpers may have groups too.
+            filter(_has_had_group, reversed(live)),
+            (each for each in live if each.heartbeat.seems_waiting),  # For its group to be made.
+            filter(_has_had_group, reversed(known)),
+            (each for each in unended if each.connected),
+            [root] if root else unended,
+        )
+        return next(best_first, None)
 
     @property
     def listening(self) -> Attachment | None:
@@ -87,6 +110,26 @@ class Rank:
         """A shell script may die of a signal while its Python is still saving."""
         return self.exit is not None and not (self.worker and self.worker.connected)
 
+    @property
+    def pending_save(self) -> PendingSave | None:
+        worker = self.worker
+        own = worker.pending_save if worker else None
+        if self.cut_save or not (worker and own):
+            return self.cut_save or self.child_save
+        if own.state == PendingSave.WAITS_FOR_PROCESS and self.child_save:
+            return PendingSave(
+                state=self.child_save.state, site=self.child_save.site, path=own.path, in_background=True
+            )
+        if not worker.connected:
+            was_cut = own.in_background and not worker.save_has_returned
+            died = PendingSave(state=PendingSave.DIED, site=own.site, path=own.path) if was_cut else None
+            return self.child_save or died
+        return self.child_save if self.child_save and own.state == PendingSave.WAITS_FOR_PEERS else own
+
+    @property
+    def is_saving(self) -> bool:
+        return not self.cut_save and (save := self.pending_save) is not None and save.state != PendingSave.DIED
+
     def attachment(self, pid: int) -> Attachment:
         known = next((each for each in self._attachments if each.pid == pid and each.open_connections), None)
         if known is None and pid == self.tree.pid and self.worker and self.worker.pid == pid:
@@ -100,7 +143,7 @@ class Rank:
         if purpose == FOR_KEEPING:
             await self.keeping.serve(connection)
         else:
-            await self.attachment(pid).serve(connection, for_dumps=purpose == FOR_DUMPS)
+            await self.attachment(pid).serve(connection, purpose)
 
     def pass_on(self, number: int) -> bool:
         """Send a signal that would kill a process without a handler only to those that have one."""
@@ -111,6 +154,14 @@ class Rank:
             with contextlib.suppress(OSError):
                 os.kill(pid, number)
         return bool(handlers)
+
+    def signal_without_children(self, number: int) -> None:
+        for pid in {self.tree.pid, self.worker.pid if self.worker else self.tree.pid} if self.exit is None else ():
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+
+    def has_handler(self, number: int) -> bool:
+        return self.tree.visible and catches(self.worker.pid if self.worker else self.tree.pid, number)
 
     def to_measure(self) -> activity.Tree | Usage | None:
         worker = self.worker
@@ -155,6 +206,9 @@ class Rank:
             seen.ended_s = now - min(ends)
         if worker and worker.watches_saves:
             seen.saves.CopyFrom(Saves(since_last_s=None if worker.saved_at is None else now - worker.saved_at))
+        if save := self.pending_save:
+            seen.pending_save.CopyFrom(save)
+            seen.pending_save.awaited = self.save_is_awaited
         if worker is None or self.unwatched:
             return seen
         seen.heartbeat.CopyFrom(worker.heartbeat)
@@ -201,6 +255,8 @@ class Rank:
         killed = told in (-signal.SIGKILL, 128 + signal.SIGKILL)
         evidence = self._oom.evidence(worker.pid if worker else self.tree.pid) if killed else ""
         self.exit = Exit(status=told or 0, status_unknown=told is None, out_of_memory=evidence)
+        caught_at, number = max((each.caught for each in self._attachments), default=(0.0, 0))
+        self.exit.caught_signal = number if self._clock.now() - caught_at <= _SIGNAL_EXPLAINS_EXIT_S else 0
         self._on_news(self)
 
     async def _parse_dump(self, worker: Attachment) -> None:
@@ -219,6 +275,10 @@ def _status_in_last_words(worker: Attachment | None) -> int | None:
     if worker.look and worker.look.ending.HasField("status"):
         return worker.look.ending.status
     return 1 if worker.look and worker.look.HasField("error") else None
+
+
+def _has_own_numbering(attachment: Attachment) -> bool:
+    return any(spot.cause == BlindSpot.OWN_NUMBERING for spot in attachment.blind_spots)
 
 
 def _has_had_group(attachment: Attachment) -> bool:

@@ -48,6 +48,11 @@ def has_default_group() -> bool:
     return getattr(getattr(_module(), "_world", None), "default_pg", None) is not None
 
 
+def place_in_default_group() -> tuple[int, int] | None:
+    group = getattr(getattr(_module(), "_world", None), "default_pg", None)
+    return None if group is None else (group.rank(), group.size())
+
+
 def count_collectives() -> int:
     """A number that grows with every collective of this rank."""
     natives = (native for native in _all_natives() if _name(native) in ("gloo", *_NCCL_NAMES))

@@ -17,12 +17,14 @@ def _step_aside() -> None:
 
 
 def _restore_users_path() -> None:
-    """So that a rank's children start as if we were not here."""
-    entries = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != _HERE]
+    """The script sees the variable as its user set it. A child that inherits the environment loads this file too."""
+    given = os.environ.get("PYTHONPATH", "")
+    entries = [entry for entry in given.split(os.pathsep) if entry != _HERE]
     if entries:
         os.environ["PYTHONPATH"] = os.pathsep.join(entries)
     else:
         os.environ.pop("PYTHONPATH", None)
+    os.putenv("PYTHONPATH", given)
 
 
 def _load(spec: "importlib.machinery.ModuleSpec | None") -> None:

@@ -118,7 +118,7 @@ def keep(**values: object) -> Kept:
     state = State(values)
     live = state.read_checked()
     is_first, _has_been_called, monitor = not _has_been_called, True, current.monitor
-    if monitor is None:
+    if monitor is None or not monitor.speaks_for_rank:
         return Kept(state, None, None)
     if not is_first:
         monitor.channel.send({"warning": "keep() was called again. Only the values of its first call are kept."})

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import inspect
+import signal
 import sys
 import threading
 import time
@@ -30,6 +32,7 @@ class ExitRequest:
     site: Frame | None = None
     handling: Error | None = None
     failed_call: Call | None = None
+    in_handler_of: int = 0  # A signal's number.
 
 
 class ScriptEnd:
@@ -120,6 +123,7 @@ class ScriptEnd:
                 code = leaving.code
                 request = ExitRequest(code & 0xFF if isinstance(code, int) else int(code is not None))
                 request.site = frames.site(frames.places(frames.steps(sys._getframe())))
+                request.in_handler_of = _signal_being_handled()
                 if isinstance(handled := sys.exc_info()[1], Exception):
                     request.handling, request.failed_call = errors.describe(handled), self._failed_call(handled)
                 self._last_exit = request
@@ -146,6 +150,24 @@ class _ExitMarker:
 
     def __reduce__(self) -> tuple[type[object], tuple[()]]:
         return object, ()
+
+
+def _signal_being_handled() -> int:
+    """One handler often serves several signals, and then its arguments tell which."""
+    handlers = {number: _code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    for frame in frames.walk(sys._getframe()):
+        if served := [number for number, code in handlers.items() if code is frame.f_code]:
+            _, rest, _, variables = inspect.getargvalues(frame)
+            given = [*variables.values(), *(variables.get(rest, ()) if rest else ())]
+            if any(each is frame.f_back for each in given):  # Otherwise the script has called it itself.
+                return next((int(each) for each in given if isinstance(each, int) and each in served), served[0])
+    return 0
+
+
+def _code_of(handler: object) -> object:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
 
 
 def _runs_a_child(frame: FrameType) -> bool:

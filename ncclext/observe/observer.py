@@ -115,15 +115,6 @@ class Observer:
             "counters": self._end.counters,
         }
 
-    def is_saving(self) -> bool:
-        """Whether any thread is writing a checkpoint. One that waits for its peers will never finish."""
-        main = frames.steps(frames.main_frame())
-        others = frames.other_threads().values()
-        saving = [stack for stack in others if reading.in_library_save(frames.places(stack))]
-        if reading.in_save(frames.places(main)) and not self._blocked_on_peers(main[0]):
-            saving.append(main)
-        return any(not frames.in_c10d(stack[0].code.co_filename) for stack in saving)
-
     def _is_in_collective(self, frame: Step | None) -> bool:
         groups = self.groups
         if self._in_call and not groups.on_gpu:
@@ -133,7 +124,7 @@ class Observer:
         # By counters that lag, a straggler would seem to wait all the while that it is late.
         return not groups.fed_by_hooks or (frame is not None and reading.blocked(frame, on_gpu=groups.on_gpu) == "YES")
 
-    def _blocked_on_peers(self, frame: Step) -> bool:
+    def is_blocked_on_peers(self, frame: Step) -> bool:
         stuck = self._parked_s >= _SUSPECT_AFTER_S and self.groups.in_collective
         return stuck and reading.blocked(frame, on_gpu=self.groups.on_gpu) != "NO"
 
@@ -174,6 +165,7 @@ class Observer:
         return {
             "status": request.status if request else None,
             "site": request.site if request else None,
+            "in_handler_of": request.in_handler_of if request else 0,
             "left_groups_open": self.groups.exist,
             "threads_running": any(
                 not each.daemon for each in threading.enumerate() if each is not threading.main_thread()

@@ -9,9 +9,11 @@ import select
 import socket
 import threading
 
+from nccl_supervisor.ncclext.runtime import outlets
 from nccl_supervisor.ncclext.shared import versions
 from nccl_supervisor.ncclext.shared.messages import (
     FOR_DUMPS,
+    FOR_SIGNALS,
     OLDEST_VERSION,
     VERSION,
     AgentMessage,
@@ -23,7 +25,7 @@ _MAX_UNSENT_BYTES = 4 << 20
 
 
 def connect(path: str, hello: Hello) -> socket.socket:
-    hello = {**hello, "version": VERSION, "oldest_version": OLDEST_VERSION}
+    hello = {"version": VERSION, "oldest_version": OLDEST_VERSION, **hello}
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.setblocking(False)
@@ -42,7 +44,7 @@ class ClosedError(Exception):
 class Channel:
     """The socket to the agent, its buffers and its version. Any thread may send and wake; one thread receives."""
 
-    def __init__(self, path: str, dumps_fd: int | None = None) -> None:
+    def __init__(self, path: str) -> None:
         self.version = 1  # Of the protocol, as agreed with the agent. One of version 1 never answers.
         self.was_refused = False  # Nobody listened at the last try.
         self._path = path
@@ -53,15 +55,13 @@ class Channel:
         self._unread = b""
         self._wake_read, self._wake_write = socket.socketpair()
         self._wake_write.setblocking(False)
-        # faulthandler keeps this number for good, so each new connection for dumps takes its place.
-        self.dumps_fd = os.open(os.devnull, os.O_WRONLY) if dumps_fd is None else dumps_fd
 
     def connect(self, hello: Hello) -> None:
         """Raises OSError if no agent listens."""
         self._hello = hello
         try:
             with self.open_another(FOR_DUMPS) as dumps:  # faulthandler writes a few bytes at a time and never retries.
-                os.dup2(dumps.fileno(), self.dumps_fd, inheritable=False)
+                outlets.stacks().lend_to(dumps.fileno())
             self._socket = connect(self._path, hello)
         finally:
             self.was_refused = self._socket is None
@@ -79,11 +79,8 @@ class Channel:
                 self._socket.close()
             self._socket, self._unread, self.version = None, b"", 1
             self._unsent.clear()
-        self.discard_dumps()
-
-    def discard_dumps(self) -> None:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), self.dumps_fd, inheritable=False)
+        outlets.stacks().take_back()
+        outlets.signals().take_back()
 
     @property
     def connected(self) -> bool:
@@ -125,6 +122,8 @@ class Channel:
                 *lines, self._unread = (self._unread + self._read()).split(b"\n")
         orders: list[AgentMessage] = [json.loads(line) for line in lines]
         for order in orders:
+            if order.get("version", 0) >= 4:
+                self._tell_of_signals()
             self.version = order.get("version", self.version)
         return orders
 
@@ -132,6 +131,11 @@ class Channel:
         for end in filter(None, (self._socket, self._wake_read, self._wake_write)):
             with contextlib.suppress(OSError):
                 end.close()
+
+    def _tell_of_signals(self) -> None:
+        with contextlib.suppress(OSError), self.open_another(FOR_SIGNALS) as signals:
+            signals.setblocking(False)
+            outlets.signals().lend_to(signals.fileno())
 
     def _read(self) -> bytes:
         with contextlib.suppress(OSError):

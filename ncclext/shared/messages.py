@@ -11,6 +11,7 @@ Version 1 has no version in its `Hello`, and no answer. Its agents stop watching
 field or an enum value that they do not know, so `versions.for_version_1` takes those out.
 Version 2 adds the version and the answer. Its agents read past fields, enum values and purposes that they do not know.
 Version 3 adds the connection for kept state. `keep_messages` has what is said on it.
+Version 4 adds the orders about a save under way, the connection for signals, and ranks behind a Python wrapper.
 
 Rules for a change:
 
@@ -31,12 +32,13 @@ from __future__ import annotations
 import signal
 from typing import TypedDict
 
-VERSION = 3
+VERSION = 4
 OLDEST_VERSION = 1
 
 SOCKET_VARIABLE = "NCCL_SUPERVISOR_SOCKET"
 ATTEMPT_VARIABLE = "NCCL_SUPERVISOR_ATTEMPT"  # Set if our agent has started the worker.
 RECIPE_VARIABLE = "NCCL_SUPERVISOR_RECIPE"  # Set if the agent wants a recipe: the modules of --preload.
+CLAIM_VARIABLE = "NCCL_SUPERVISOR_CLAIM"  # Set by a rank for its descendants. See runtime/lineage.py.
 STANDBY_VARIABLE = "NCCL_SUPERVISOR_STANDBY_FD"  # Set in a standby: its socket to the agent.
 
 # These change with every attempt, so a standby goes without them until it is released.
@@ -52,11 +54,16 @@ STANDBY_READY = "ready"
 # SIGUSR1 and SIGUSR2 are the user's, and libraries take real-time signals from either end of the range.
 FENCE_SIGNAL = signal.SIGRTMAX - 9
 DUMP_SIGNAL = signal.SIGRTMAX - 8
+GATE_SIGNAL = signal.SIGRTMAX - 10
+
+STACKS_FILE = "nccl-supervisor-stacks-{pid}"  # See runtime/outlets.py.
 
 MAX_LINE_BYTES = 2 << 20
 
-# What a connection is for: a worker's messages, faulthandler's raw text, an exit report, or kept state.
-PURPOSES = FOR_MESSAGES, FOR_DUMPS, FOR_EXIT_REPORT, FOR_KEEPING = "messages", "dumps", "witness", "keeping"
+# What a connection is for: a worker's messages, faulthandler's raw text, an exit report, kept state, or one byte for
+# each signal that the script catches.
+PURPOSES = ("messages", "dumps", "witness", "keeping", "signals")
+FOR_MESSAGES, FOR_DUMPS, FOR_EXIT_REPORT, FOR_KEEPING, FOR_SIGNALS = PURPOSES
 
 
 class Frame(TypedDict):
@@ -170,6 +177,7 @@ class Ending(TypedDict):
     site: Frame | None
     left_groups_open: bool
     threads_running: bool
+    in_handler_of: int
 
 
 class Look(TypedDict):
@@ -260,6 +268,15 @@ class Question(TypedDict, total=False):
     collective: Place
     parameters_of: int
     gpus: bool
+
+
+class PendingSave(TypedDict):
+    """A save that is under way in one of the worker's threads."""
+
+    state: str
+    site: Frame | None
+    path: str
+    in_background: bool
 
 
 class Links(TypedDict):
@@ -362,6 +379,8 @@ class WorkerMessage(TypedDict, total=False):
     usage: Usage
     recipe: Recipe
     checks: Checks
+    pending_save: PendingSave | None  # Whenever it changes, and as the answer to `tell_of_saves`.
+    save_returned: bool  # From the saving thread itself, since the process may end before the next poll.
 
 
 class LookRequest(TypedDict):
@@ -380,6 +399,9 @@ class AgentMessage(TypedDict, total=False):
     look: LookRequest
     question: Question
     fence_within_s: float  # How long a save under way may take.
+    tell_of_saves: bool  # From now on promptly, and of the main thread's too.
+    hold_saves: bool  # Begin no other.
+    give_up_save: bool  # It cannot finish, so the fence need not wait for it.
     abort: bool
     # For a worker whose processes the agent cannot see:
     measure: bool

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 
 from nccl_supervisor.ncclext.backends import c10d, cuda
-from nccl_supervisor.ncclext.shared.messages import Recipe, RecipeStep
+from nccl_supervisor.ncclext.shared.messages import CLAIM_VARIABLE, SOCKET_VARIABLE, Recipe, RecipeStep
 from nccl_supervisor.ncclext.standby import imports, variables
 
 # Torch loads numpy, which reads the number of its threads then. So it matters whether the script came first.
@@ -69,7 +69,8 @@ class RecipeRecorder:
 
     def _settings(self) -> dict[str, str | None]:
         now = os.environ.copy()
-        return {name: now.get(name) for name in {*now, *self.base} if now.get(name) != self.base.get(name)}
+        names = {*now, *self.base} - {CLAIM_VARIABLE, SOCKET_VARIABLE}  # Those are ours, and differ in a standby.
+        return {name: now.get(name) for name in names if now.get(name) != self.base.get(name)}
 
     def _note(self, name: str) -> None:
         if name in _ALWAYS or ((name in self._roots or name.startswith(self._prefixes)) and self._can_preload(name)):

@@ -534,6 +534,7 @@ class Ending(google.protobuf.message.Message):
     SITE_FIELD_NUMBER: builtins.int
     LEFT_GROUPS_OPEN_FIELD_NUMBER: builtins.int
     THREADS_RUNNING_FIELD_NUMBER: builtins.int
+    IN_HANDLER_OF_FIELD_NUMBER: builtins.int
     FRAMEWORK_HAS_GROUPS_FIELD_NUMBER: builtins.int
     status: builtins.int
     """The exit status that it asked for, if known: 0 if it returned."""
@@ -541,6 +542,8 @@ class Ending(google.protobuf.message.Message):
     """It never called destroy_process_group."""
     threads_running: builtins.bool
     """Threads that are not daemons are still running."""
+    in_handler_of: builtins.int
+    """It called sys.exit inside its handler for this signal."""
     framework_has_groups: builtins.bool
     """It uses a framework, such as Lightning, that makes and ends the groups for it."""
     @property
@@ -554,10 +557,11 @@ class Ending(google.protobuf.message.Message):
         site: global___Frame | None = ...,
         left_groups_open: builtins.bool = ...,
         threads_running: builtins.bool = ...,
+        in_handler_of: builtins.int = ...,
         framework_has_groups: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_status", b"_status", "site", b"site", "status", b"status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_status", b"_status", "framework_has_groups", b"framework_has_groups", "left_groups_open", b"left_groups_open", "site", b"site", "status", b"status", "threads_running", b"threads_running"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_status", b"_status", "framework_has_groups", b"framework_has_groups", "in_handler_of", b"in_handler_of", "left_groups_open", b"left_groups_open", "site", b"site", "status", b"status", "threads_running", b"threads_running"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_status", b"_status"]) -> typing.Literal["status"] | None: ...
 
 global___Ending = Ending
@@ -751,20 +755,24 @@ class Exit(google.protobuf.message.Message):
     STATUS_FIELD_NUMBER: builtins.int
     OUT_OF_MEMORY_FIELD_NUMBER: builtins.int
     STATUS_UNKNOWN_FIELD_NUMBER: builtins.int
+    CAUGHT_SIGNAL_FIELD_NUMBER: builtins.int
     status: builtins.int
     """The exit status, or minus the signal's number."""
     out_of_memory: builtins.str
     """The evidence that it was killed for want of memory, if there is any."""
     status_unknown: builtins.bool
     """The worker was another launcher's child and went without a word. `status` is then 0."""
+    caught_signal: builtins.int
+    """The last signal that asks a job to save or to leave, if the script caught one in its last ten minutes."""
     def __init__(
         self,
         *,
         status: builtins.int = ...,
         out_of_memory: builtins.str = ...,
         status_unknown: builtins.bool = ...,
+        caught_signal: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["out_of_memory", b"out_of_memory", "status", b"status", "status_unknown", b"status_unknown"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caught_signal", b"caught_signal", "out_of_memory", b"out_of_memory", "status", b"status", "status_unknown", b"status_unknown"]) -> None: ...
 
 global___Exit = Exit
 
@@ -914,6 +922,63 @@ class Saves(google.protobuf.message.Message):
 global___Saves = Saves
 
 @typing.final
+class PendingSave(google.protobuf.message.Message):
+    """A save that a rank has under way. Once the rank has been ended, it is one that was cut."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _State:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[PendingSave._State.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        WRITING: PendingSave._State.ValueType  # 0
+        WAITS_FOR_PEERS: PendingSave._State.ValueType  # 1
+        """It has stood in one call into torch.distributed for a second or more."""
+        WAITS_FOR_PROCESS: PendingSave._State.ValueType  # 2
+        """Another process does the work, and we cannot see how far that is."""
+        DIED: PendingSave._State.ValueType  # 3
+        """The worker ended before we did anything to it."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    WRITING: PendingSave.State.ValueType  # 0
+    WAITS_FOR_PEERS: PendingSave.State.ValueType  # 1
+    """It has stood in one call into torch.distributed for a second or more."""
+    WAITS_FOR_PROCESS: PendingSave.State.ValueType  # 2
+    """Another process does the work, and we cannot see how far that is."""
+    DIED: PendingSave.State.ValueType  # 3
+    """The worker ended before we did anything to it."""
+
+    STATE_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    IN_BACKGROUND_FIELD_NUMBER: builtins.int
+    AWAITED_FIELD_NUMBER: builtins.int
+    state: global___PendingSave.State.ValueType
+    path: builtins.str
+    """Where it writes to, if a library that we know was told so."""
+    in_background: builtins.bool
+    """Not on the main thread."""
+    awaited: builtins.bool
+    """The agent waits for it, in order to end the worker."""
+    @property
+    def site(self) -> global___Frame: ...
+    def __init__(
+        self,
+        *,
+        state: global___PendingSave.State.ValueType = ...,
+        site: global___Frame | None = ...,
+        path: builtins.str = ...,
+        in_background: builtins.bool = ...,
+        awaited: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["site", b"site"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["awaited", b"awaited", "in_background", b"in_background", "path", b"path", "site", b"site", "state", b"state"]) -> None: ...
+
+global___PendingSave = PendingSave
+
+@typing.final
 class RankObservation(google.protobuf.message.Message):
     """All that a node knows of one rank."""
 
@@ -943,6 +1008,7 @@ class RankObservation(google.protobuf.message.Message):
     HAS_RAS_FIELD_NUMBER: builtins.int
     KEEPING_FIELD_NUMBER: builtins.int
     SAVES_FIELD_NUMBER: builtins.int
+    PENDING_SAVE_FIELD_NUMBER: builtins.int
     rank: builtins.int
     pid: builtins.int
     silent: builtins.bool
@@ -998,6 +1064,10 @@ class RankObservation(google.protobuf.message.Message):
     def saves(self) -> global___Saves:
         """Absent unless the worker watches for saves. Those of earlier releases do not."""
 
+    @property
+    def pending_save(self) -> global___PendingSave:
+        """One on the main thread shows only once the attempt is ending."""
+
     def __init__(
         self,
         *,
@@ -1025,9 +1095,10 @@ class RankObservation(google.protobuf.message.Message):
         has_ras: builtins.bool = ...,
         keeping: nccl_supervisor.proto.v1.keeping_pb2.RankKeeping | None = ...,
         saves: global___Saves | None = ...,
+        pending_save: global___PendingSave | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "keeping", b"keeping", "look", b"look", "saves", b"saves"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "blind_spots", b"blind_spots", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "found_by_group", b"found_by_group", "has_ras", b"has_ras", "heartbeat", b"heartbeat", "keeping", b"keeping", "link_retry_s", b"link_retry_s", "look", b"look", "paused", b"paused", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "saves", b"saves", "signalled", b"signalled", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "dumped_site", b"dumped_site", "ended_s", b"ended_s", "exit", b"exit", "heartbeat", b"heartbeat", "keeping", b"keeping", "look", b"look", "pending_save", b"pending_save", "saves", b"saves"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended_s", b"_ended_s", "activity", b"activity", "blind_spots", b"blind_spots", "collectives_per_s", b"collectives_per_s", "died_in_native_thread", b"died_in_native_thread", "dumped_site", b"dumped_site", "dumped_stacks", b"dumped_stacks", "ended_s", b"ended_s", "exit", b"exit", "found_by_group", b"found_by_group", "has_ras", b"has_ras", "heartbeat", b"heartbeat", "keeping", b"keeping", "link_retry_s", b"link_retry_s", "look", b"look", "paused", b"paused", "pending_save", b"pending_save", "pid", b"pid", "python_gone", b"python_gone", "rank", b"rank", "saves", b"saves", "signalled", b"signalled", "silent", b"silent", "stopped", b"stopped", "traced", b"traced", "wrapped", b"wrapped"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ended_s", b"_ended_s"]) -> typing.Literal["ended_s"] | None: ...
 
 global___RankObservation = RankObservation

@@ -608,6 +608,7 @@ class Incident(google.protobuf.message.Message):
     NO_SAVE_SEEN_FIELD_NUMBER: builtins.int
     LOST_GPU_HOURS_FIELD_NUMBER: builtins.int
     BAD_NUMBERS_FIELD_NUMBER: builtins.int
+    CUT_SAVES_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     kind: global___Incident.Kind.ValueType
     action: global___Incident.Action.ValueType
@@ -668,6 +669,10 @@ class Incident(google.protobuf.message.Message):
     def bad_numbers(self) -> global___BadNumbers:
         """Set for a `divergence` or `numeric` incident."""
 
+    @property
+    def cut_saves(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ranks whose save did not finish. A line of `details` says which save, and why."""
+
     def __init__(
         self,
         *,
@@ -695,9 +700,10 @@ class Incident(google.protobuf.message.Message):
         no_save_seen: builtins.bool = ...,
         lost_gpu_hours: builtins.float = ...,
         bad_numbers: global___BadNumbers | None = ...,
+        cut_saves: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "bad_numbers", b"bad_numbers", "evidence", b"evidence", "pair_check", b"pair_check", "phases", b"phases", "recovery_s", b"recovery_s", "resumption", b"resumption"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "bad_numbers", b"bad_numbers", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "logs", b"logs", "lost_gpu_hours", b"lost_gpu_hours", "lost_s", b"lost_s", "no_save_seen", b"no_save_seen", "outcome", b"outcome", "pair_check", b"pair_check", "phases", b"phases", "probably_repeated_s", b"probably_repeated_s", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "repeats", b"repeats", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_recovery_s", b"_recovery_s", "aborted", b"aborted", "action", b"action", "at", b"at", "attempt", b"attempt", "bad_numbers", b"bad_numbers", "cut_saves", b"cut_saves", "details", b"details", "evidence", b"evidence", "hint", b"hint", "kind", b"kind", "logs", b"logs", "lost_gpu_hours", b"lost_gpu_hours", "lost_s", b"lost_s", "no_save_seen", b"no_save_seen", "outcome", b"outcome", "pair_check", b"pair_check", "phases", b"phases", "probably_repeated_s", b"probably_repeated_s", "ranks", b"ranks", "recorder_dumps", b"recorder_dumps", "recovery_s", b"recovery_s", "repeats", b"repeats", "result", b"result", "resumption", b"resumption", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_recovery_s", b"_recovery_s"]) -> typing.Literal["recovery_s"] | None: ...
 
 global___Incident = Incident

@@ -529,6 +529,7 @@ class SupervisorMessage(google.protobuf.message.Message):
     PAIR_ORDER_FIELD_NUMBER: builtins.int
     READ_LOG_FIELD_NUMBER: builtins.int
     QUESTION_FIELD_NUMBER: builtins.int
+    GIVE_UP_SAVES_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
     TERM_FIELD_NUMBER: builtins.int
     attempt: builtins.int
@@ -579,6 +580,8 @@ class SupervisorMessage(google.protobuf.message.Message):
     @property
     def question(self) -> nccl_supervisor.proto.v1.checks_pb2.Question: ...
     @property
+    def give_up_saves(self) -> global___GiveUpSaves: ...
+    @property
     def plan(self) -> global___Plan:
         """With Fence, Teardown and Stop."""
 
@@ -605,12 +608,13 @@ class SupervisorMessage(google.protobuf.message.Message):
         pair_order: nccl_supervisor.proto.v1.pair_check_pb2.PairOrder | None = ...,
         read_log: nccl_supervisor.proto.v1.node_record_pb2.ReadLogRequest | None = ...,
         question: nccl_supervisor.proto.v1.checks_pb2.Question | None = ...,
+        give_up_saves: global___GiveUpSaves | None = ...,
         plan: global___Plan | None = ...,
         term: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "question", b"question", "read_log", b"read_log", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "question", b"question", "read_log", b"read_log", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state", "keep", "disk", "forget", "leave", "pair_order", "read_log", "question"] | None: ...
+    def HasField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "give_up_saves", b"give_up_saves", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "question", b"question", "read_log", b"read_log", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ask_ras", b"ask_ras", "attempt", b"attempt", "body", b"body", "disk", b"disk", "end", b"end", "fence", b"fence", "forget", b"forget", "give_up_saves", b"give_up_saves", "hold_s", b"hold_s", "keep", b"keep", "leave", b"leave", "look", b"look", "notice", b"notice", "pair_order", b"pair_order", "plan", b"plan", "question", b"question", "read_log", b"read_log", "report", b"report", "start", b"start", "state", b"state", "stop", b"stop", "teardown", b"teardown", "term", b"term", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["start", "look", "fence", "teardown", "stop", "end", "notice", "report", "welcome", "hold_s", "ask_ras", "state", "keep", "disk", "forget", "leave", "pair_order", "read_log", "question", "give_up_saves"] | None: ...
 
 global___SupervisorMessage = SupervisorMessage
 
@@ -671,6 +675,7 @@ class Plan(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     FINAL_FIELD_NUMBER: builtins.int
+    MAY_BE_UNFINISHED_FIELD_NUMBER: builtins.int
     state: nccl_supervisor.proto.v1.report_pb2.Report.State.ValueType
     """SUCCEEDED, FAILED or STOPPED if the job ends; WAITING if another attempt follows."""
     exit_status: builtins.int
@@ -683,6 +688,8 @@ class Plan(google.protobuf.message.Message):
     reason: builtins.str
     final: builtins.bool
     """Nothing that the teardown brings to light leads to another attempt. One node's signal is not final."""
+    may_be_unfinished: builtins.bool
+    """With SUCCEEDED: ranks have ended after a signal, so their kept state is still needed."""
     @property
     def blamed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The first few ranks at fault."""
@@ -698,8 +705,9 @@ class Plan(google.protobuf.message.Message):
         cause: nccl_supervisor.proto.v1.report_pb2.Report.Cause.ValueType = ...,
         reason: builtins.str = ...,
         final: builtins.bool = ...,
+        may_be_unfinished: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blamed", b"blamed", "cause", b"cause", "exit_status", b"exit_status", "final", b"final", "reason", b"reason", "restarts", b"restarts", "state", b"state", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blamed", b"blamed", "cause", b"cause", "exit_status", b"exit_status", "final", b"final", "may_be_unfinished", b"may_be_unfinished", "reason", b"reason", "restarts", b"restarts", "state", b"state", "text", b"text"]) -> None: ...
 
 global___Plan = Plan
 
@@ -800,6 +808,18 @@ class Fence(google.protobuf.message.Message):
     ) -> None: ...
 
 global___Fence = Fence
+
+@typing.final
+class GiveUpSaves(google.protobuf.message.Message):
+    """Wait no longer for the saves under way: all of them wait for ranks that will not come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GiveUpSaves = GiveUpSaves
 
 @typing.final
 class Teardown(google.protobuf.message.Message):

@@ -28,6 +28,14 @@ class LeftEarly:
 
 
 @dataclass(frozen=True)
+class LeftOnSignal:
+    """The signal after which ranks have ended with status 0, and whether the first did so inside its handler."""
+
+    signal: int
+    in_handler: bool
+
+
+@dataclass(frozen=True)
 class LeftAndPeersFailed:
     """Ranks left, and others then lost a connection in a call that names no peer."""
 
@@ -252,6 +260,7 @@ class Unexplained:
 Reason = (
     Crashed
     | LeftEarly
+    | LeftOnSignal
     | LeftAndPeersFailed
     | RaisedAndLeft
     | Mismatch

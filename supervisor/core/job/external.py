@@ -145,6 +145,7 @@ class ExternalPolicy(Policy):
 
     def _ending(self, leavings: list[pb.Leaving]) -> pb.Plan:
         life, plan = self._life, self._life.state.plan
+        success = plans.success(life.state.restarts, plan.reason if plan.state == Report.SUCCEEDED else "")
         if number := max(leaving.signal for leaving in leavings):
             return (
                 plans.stop_by_operator(number) if life.state.stop_wanted else plans.stop_by_signal(number, final=True)
@@ -152,12 +153,12 @@ class ExternalPolicy(Policy):
         if status := next((leaving.exit_status for leaving in leavings if leaving.exit_status), 0):
             return plans.failure(Report.LAUNCHER, exit_status=status)
         if all(leaving.HasField("exit_status") for leaving in leavings):
-            return plans.success(life.state.restarts)
+            return success
         if life.watch is None:  # From here on it is a sidecar's job, and only the workers tell how it went.
             return plans.stop_without_status(Report.NO_WORKERS)
         if plan.state == Report.SUCCEEDED:
             unknown = any(seen.exit.status_unknown for seen in life.watch.observed.seen.values())
-            return plans.stop_without_status(Report.STATUS_UNKNOWN) if unknown else plans.success(life.state.restarts)
+            return plans.stop_without_status(Report.STATUS_UNKNOWN) if unknown else success
         stopped = plan.state == Report.STOPPED
         return plans.stop_without_status(Report.LAUNCHER) if stopped else plans.failure(Report.FAULT)
 

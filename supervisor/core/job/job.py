@@ -20,6 +20,7 @@ from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.job.publisher import Publisher
 from nccl_supervisor.supervisor.core.job.renewal import Renewal
 from nccl_supervisor.supervisor.core.job.roster import Node
+from nccl_supervisor.supervisor.core.job.saves import StuckSaves
 from nccl_supervisor.supervisor.core.job.supervision import Supervision
 from nccl_supervisor.supervisor.core.job.takeover import Takeover
 from nccl_supervisor.supervisor.core.keeping import report as kept_report
@@ -44,6 +45,7 @@ class Job:
         self._supervision = Supervision(life, self._policy, self._keep_dir, self._publisher)
         self._renewal = Renewal(life)
         self._takeover = Takeover(life, self._publisher)
+        self._stuck_saves = StuckSaves(life)
         self._announced_id = spec.id
         self._departures: list[Node] = []  # Nodes that are leaving or have ended their workers, until we act on it.
         self._deserted_at = math.inf  # When the last stream ended.
@@ -185,6 +187,7 @@ class Job:
         if watch := life.live_watch:
             self._renewal.step(now)
             self._supervision.step(watch, now)
+        self._stuck_saves.review(now)
         if self.phase in phases.STOPPING and life.advance_teardown(now):
             self._policy.close_attempt(now)
         if self.phase == phases.BACKOFF and now >= life.deadline:

@@ -118,6 +118,12 @@ class Journal:
             self.timeline.end_phase("abort_s", min(now, aborted_at))
             self.timeline.end_phase("kill_s", now)
 
+    def note_cut_saves(self, attempt: int, ranks: list[int], text: str) -> None:
+        if (incident := self.fault_of(attempt)) and not incident.cut_saves:
+            incident.cut_saves.extend(ranks)
+            incident.details.append(text)
+            self.changes += 1
+
     def begin_pair_check(self, incident: Incident) -> None:
         incident.pair_check.SetInParent()
         self.changes += 1

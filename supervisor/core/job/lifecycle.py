@@ -28,7 +28,7 @@ from nccl_supervisor.supervisor.core.keeping import past
 from nccl_supervisor.supervisor.core.keeping.agreement import Sources
 from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
 from nccl_supervisor.supervisor.core.layout import Layout
-from nccl_supervisor.supervisor.core.wording import endings, job_log
+from nccl_supervisor.supervisor.core.wording import endings, job_log, saves
 
 
 class Lifecycle:
@@ -256,6 +256,7 @@ class Lifecycle:
         self.journal.note_teardown([node.ready for node in members if node.ready], self.phase_since, now)
         for verdict in self.checks.close(now) if self.checks else ():
             self.note_silent_fault(verdict, now, is_over=True)
+        self._name_cut_saves()
         if self.keeping and self.keeping.is_in_use:
             fault = self.journal.fault_of(self.state.attempt)
             if ban := past.close_attempt(self.state.kept_past, self.keeping, self.state.plan, fault):
@@ -283,6 +284,13 @@ class Lifecycle:
         self.out.say(job_log.job_ended(self.spec, self.state.plan))
         for node in self.roster.connected:
             self.out.dismiss(node, self.state.plan.exit_status)
+
+    def _name_cut_saves(self) -> None:
+        seen = self.watch.observed.seen if self.watch else {}
+        if cut := {rank: each.pending_save for rank, each in seen.items() if each.HasField("pending_save")}:
+            text = saves.cut(cut, self.spec.shutdown_timeout_s)
+            self.out.say(f"attempt {self.state.attempt}: {text}")
+            self.journal.note_cut_saves(self.state.attempt, sorted(cut), text)
 
     def _give_order(self, trigger: Trigger, order: pb.SupervisorMessage, plan: pb.Plan | None, now: float) -> None:
         if watch := self.live_watch:

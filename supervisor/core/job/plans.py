@@ -17,8 +17,8 @@ def restart() -> Plan:
     return Plan()
 
 
-def success(restarts: int) -> Plan:
-    return _worded(Plan(state=Report.SUCCEEDED, cause=Report.FINISHED, restarts=restarts, final=True))
+def success(restarts: int, doubt: str = "") -> Plan:
+    return _worded(Plan(state=Report.SUCCEEDED, cause=Report.FINISHED, restarts=restarts, reason=doubt, final=True))
 
 
 def failure(cause: Report.Cause.ValueType, reason: str = "", exit_status: int = 1) -> Plan:

@@ -18,8 +18,8 @@ from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.job.policy import Policy
 from nccl_supervisor.supervisor.core.job.publisher import Publisher
 from nccl_supervisor.supervisor.core.job.roster import Node
-from nccl_supervisor.supervisor.core.rules import mismatch
-from nccl_supervisor.supervisor.core.wording import job_log
+from nccl_supervisor.supervisor.core.rules import mismatch, signalled_exit
+from nccl_supervisor.supervisor.core.wording import endings, job_log
 from nccl_supervisor.supervisor.core.wording.silent_faults import slower_everywhere
 from nccl_supervisor.supervisor.core.wording.verdicts import notice_text
 
@@ -118,12 +118,17 @@ class Supervision:
             life.out.say(job_log.BLOCKING_WAIT)
 
     def _finish(self, watch: Watch, now: float) -> None:
-        life = self._life
-        if careless := [rank for rank, look in watch.observed.looks.items() if look.ending.left_groups_open]:
+        life, snapshot = self._life, watch.snapshot(now)
+        signalled = signalled_exit.find(snapshot)
+        plan = plans.success(life.state.restarts, endings.LEFT_ON_SIGNAL if signalled else "")
+        plan.may_be_unfinished = signalled_exit.may_be_unfinished(snapshot)
+        if signalled:
+            life.record(signalled, Incident.NOTED, now)
+        elif careless := [rank for rank, look in watch.observed.looks.items() if look.ending.left_groups_open]:
             life.out.say(job_log.groups_left_open(careless))
-        if clash := mismatch.find_in_last_words(watch.snapshot(now)):
+        if clash := mismatch.find_in_last_words(snapshot):
             life.record(clash, Incident.NOTED, now)
-        life.clear_workers(plans.success(life.state.restarts), now)
+        life.clear_workers(plan, now)
 
     def _note_in_reach(self) -> None:
         life = self._life

@@ -16,7 +16,7 @@ def close_attempt(
     past: KeptPast, attempt: Coordinator, plan: Plan, incident: Incident | None
 ) -> KeptPast.Ban.ValueType:
     """Brings `past` up to date. Returns why the next attempt must not restore, if it must not."""
-    if plan.state == Report.SUCCEEDED:
+    if plan.state == Report.SUCCEEDED and not plan.may_be_unfinished:
         past.ClearField("reached_step")
         past.ClearField("fault")
         return KeptPast.FINISHED

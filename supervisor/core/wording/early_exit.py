@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nccl_supervisor.proto.text import ranks_text
+from nccl_supervisor.proto.text import ranks_text, signal_text
 from nccl_supervisor.supervisor.core.diagnosis import reasons
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.waits import Wait
@@ -21,6 +21,16 @@ def left_early(reason: reasons.LeftEarly, ranks: Sequence[int], snapshot: Snapsh
     need = f"and {phrases.missed(wait)}" if first.placed else f"while it was needed for {phrases.what(wait)}"
     summary = f"{phrases.who(snapshot, ranks)} {_how(first)} {need}"
     return Description(summary, _details(wait, ranks, snapshot), _hint(first))
+
+
+def left_on_signal(reason: reasons.LeftOnSignal, ranks: Sequence[int], snapshot: Snapshot) -> Description:
+    name, first = signal_text(reason.signal), snapshot.ranks[ranks[0]]
+    how = f"from a signal handler, on {name}" if reason.in_handler else f"after a signal handler had caught {name}"
+    return Description(
+        f"{phrases.who(snapshot, ranks)} left with status 0 {how}",
+        [f"rank {first.rank} left{phrases.at(first)}"] if first.site else [],
+        f"Status 0 tells a scheduler that the work is done. If it is not, exit with {128 + reason.signal} instead.",
+    )
 
 
 def left_and_peers_failed(reason: reasons.LeftAndPeersFailed, ranks: Sequence[int], snapshot: Snapshot) -> Description:

@@ -9,6 +9,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec, Plan
 
 ALL_NODES_LOST = "no node of the job can be reached"
+LEFT_ON_SIGNAL = "its ranks left on a signal, so it may be unfinished"
 REACHED_AGAIN = "the nodes were reached again, and the job went on"
 
 _ENDINGS = {
@@ -17,6 +18,7 @@ _ENDINGS = {
     Report.STATUS_UNKNOWN: "has ended: its status is unknown",
 }
 _NOTED = {
+    Incident.EXIT: "every rank has ended with status 0, so the job ends, though training may be unfinished",
     Incident.STRAGGLER: "training goes on",
     Incident.NODE: "it takes no part in the next attempt",
     Incident.MISMATCH: "it returned without an error and the job has finished, so its results may be wrong",
@@ -29,7 +31,8 @@ def ending(plan: Plan) -> str:
     """To follow the job's name in a sentence."""
     match plan.cause:
         case Report.FINISHED:
-            return "succeeded" + (f" after {count_text(plan.restarts, 'restart')}" if plan.restarts else "")
+            after = f" after {count_text(plan.restarts, 'restart')}" if plan.restarts else ""
+            return f"ended with status 0{after}, but {plan.reason}" if plan.reason else f"succeeded{after}"
         case Report.SIGNAL:
             return f"was stopped by {signal_text(plan.exit_status - 128)}"
         case Report.LAUNCHER:

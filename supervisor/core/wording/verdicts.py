@@ -67,6 +67,8 @@ def _describe_reason(reason: reasons.Reason, ranks: Sequence[int], snapshot: Sna
             return crash.unexplained()
         case reasons.LeftEarly():
             return early_exit.left_early(reason, ranks, snapshot)
+        case reasons.LeftOnSignal():
+            return early_exit.left_on_signal(reason, ranks, snapshot)
         case reasons.LeftAndPeersFailed():
             return early_exit.left_and_peers_failed(reason, ranks, snapshot)
         case reasons.RaisedAndLeft():

@@ -1,0 +1,99 @@
+"""Tells the trainer below a Python wrapper from a trainer's helper, such as a DataLoader worker.
+
+The Python that was started for a rank leaves a claim in the environment of its descendants, and shows them how far it
+has come by locking bytes of a file beside the agent's socket. A descendant is a helper while that Python has a group.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import fcntl
+import functools
+import json
+import os
+import sys
+from typing import NamedTuple
+
+from nccl_supervisor.ncclext.backends import c10d
+from nccl_supervisor.ncclext.shared import frames
+from nccl_supervisor.ncclext.shared.messages import CLAIM_VARIABLE, Hello
+
+
+class Mark(enum.IntEnum):
+    """What a process shows its descendants."""
+
+    HAS_TORCH = 0
+    HAS_GROUP = 1
+
+
+class Claim(NamedTuple):
+    """A process's greeting to its agent, and the rest that a descendant needs in order to speak for that rank."""
+
+    socket: str
+    hello: Hello
+    world_size: int
+
+    @staticmethod
+    def inherited() -> Claim | None:
+        return Claim(*json.loads(os.environ[CLAIM_VARIABLE])) if CLAIM_VARIABLE in os.environ else None
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.hello["rank"], self.world_size
+
+    def for_this_process(self) -> Claim:
+        return self._replace(hello={**self.hello, "pid": os.getpid()})
+
+    def shows(self, mark: Mark) -> bool:
+        """For another process than the claim's."""
+        try:
+            fcntl.lockf(_marks_file(self.socket), fcntl.LOCK_SH | fcntl.LOCK_NB, 1, self._offset(mark))
+            fcntl.lockf(_marks_file(self.socket), fcntl.LOCK_UN, 1, self._offset(mark))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def show(self, mark: Mark, holds: bool) -> None:
+        kind = fcntl.LOCK_EX if holds else fcntl.LOCK_UN
+        with contextlib.suppress(OSError):
+            fcntl.lockf(_marks_file(self.socket), kind, 1, self._offset(mark))
+
+    def _offset(self, mark: Mark) -> int:
+        return self.hello["pid"] * len(Mark) + mark
+
+
+class Lineage:
+    """This process's claim, that of the Python above it if there is one, and the marks that it has shown."""
+
+    def __init__(self, claim: Claim, above: Claim | None = None) -> None:
+        self.claim = claim
+        self._above = above
+        self._shown = dict.fromkeys(Mark, False)
+        os.environ[CLAIM_VARIABLE] = json.dumps(claim)
+
+    @property
+    def is_below_another(self) -> bool:
+        return self._above is not None
+
+    def poll(self) -> None:
+        for mark, holds in ((Mark.HAS_TORCH, "torch" in sys.modules), (Mark.HAS_GROUP, c10d.has_default_group())):
+            if holds != self._shown[mark]:
+                self._shown[mark] = holds
+                self.claim.show(mark, holds)
+
+    def may_speak_for_rank(self) -> bool:
+        """Below a Python that has no torch, any with torch may. Otherwise only one that makes the group."""
+        if self._above is None:
+            return True
+        if not self._above.shows(Mark.HAS_TORCH) and "torch" in sys.modules:
+            return True
+        stack = frames.steps(frames.main_frame())
+        makes_group = c10d.has_default_group() or any(step.code.co_name == "init_process_group" for step in stack)
+        return makes_group and not self._above.shows(Mark.HAS_GROUP)
+
+
+@functools.cache
+def _marks_file(socket: str) -> int:
+    """Never closed, since that would drop this process's locks."""
+    return os.open(f"{socket}.marks", os.O_RDWR | os.O_CREAT, 0o600)
