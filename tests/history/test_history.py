@@ -1,7 +1,8 @@
 """The history in a folder that many nodes share, and what earlier releases left there.
 
-Release 0.1.0 (commit d8e71ee) wrote release-0.1.0/history.db, and commit 9b1efff wrote release-9b1efff/history. Beside
-each, incidents.jsonl is what that release's `supervisor incidents ID --json` said of each job.
+Release 0.1.0 (commit d8e71ee) wrote release-0.1.0/history.db, and each other release-COMMIT folder has the history
+that its commit wrote. Beside each, incidents.jsonl is what that release's `supervisor incidents ID --json` said of
+each job.
 """
 
 import contextlib
@@ -87,6 +88,14 @@ def test_files_without_a_job_state_open_whole(sandbox, state):
 
     assert as_far_as(jobs, [sandbox.json("incidents", job["job"])[0] for job in jobs]) == jobs
     assert [History(state).latest_with_state(job["id"])[1] for job in jobs] == [None, None]
+
+
+def test_files_without_node_records_open_whole(sandbox, state):
+    released = RELEASED.with_name("release-3d9a976")
+    shutil.copytree(released / "history", state / "history")
+    jobs = [json.loads(line) for line in (released / "incidents.jsonl").read_text().splitlines()]
+
+    assert as_far_as(jobs, [sandbox.json("incidents", job["job"])[0] for job in jobs]) == jobs
 
 
 def test_a_job_state_is_kept_beside_its_report_and_an_earlier_release_reads_past_it(state):
