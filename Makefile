@@ -49,6 +49,7 @@ bench: .venv/.test
 	$(BIN)/python benchmarks/same_bits.py
 	$(BIN)/python benchmarks/hand_over.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/history.py
 
 # These two start real servers, so they are no part of `test`.
 check-deploy:
