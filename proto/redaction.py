@@ -95,10 +95,12 @@ def _is_secret(name: str, value: str) -> bool:
     words = [word.lower() for word in _WORD.findall(name)]
     if not words or words[-1] in _POINTS_TO_ONE or _HARMLESS.fullmatch(value := value.strip()):
         return False
-    if any(map(_SURE.search, words)):
-        return True
     while len(words) > 1 and words[-1] in _MAY_FOLLOW:
         words.pop()
+    if _SURE.search(words[-1]):
+        return True
+    if any(map(_SURE.search, words)):  # TOKEN_FOR_CI is one, and --token-mixer=attention is not.
+        return not (value.isalpha() and value.islower() and len(value) < 12)
     return words[-1] in _LIKELY and len(value) >= 8
 
 

@@ -141,6 +141,7 @@ class Agent(abc.ABC):
             for task in filter(None, (self._work, self._looking, self._asking_ras)):
                 task.cancel()
             self._keeper.close()
+            self._recorder.close()
             if close:
                 await close()
             uplink.cancel()

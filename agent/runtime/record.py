@@ -59,6 +59,10 @@ class Recorder:
         self._send_record()
         self.run(find_versions())
 
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
     def run(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)

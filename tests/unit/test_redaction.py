@@ -81,6 +81,7 @@ def test_lookalikes_stay():
     environment = {"TOKENIZERS_PARALLELISM": "false", "HF_TOKEN_PATH": "/home/me/token", "MAX_TOKEN": "4096"}
     environment |= {"PWD": "/home/me", "HOSTNAME": "trainer-7d9f8b6c5-x2k4j", "USE_AUTH_TOKEN": "true"}
     command = ["--tokenizer", "gpt2-large", "--sort-key", "length", "--eos_token=<|endoftext|>", "--token-file=/t/x"]
+    command += ["--token-mixer", "attention"]
     code = "token = tokenizer(text1); KeyError: 'weights'; key = cache[index1]; tokens: 1234567890"
     text = " ".join([*environment.values(), *command, code])
 
