@@ -108,6 +108,8 @@ def test_a_daemon_tells_of_each_outage_once_and_its_callers_every_time(sandbox, 
         daemon.wait_for(lambda outage=outage: daemon.stderr.count("is damaged") == outage, "one line")
         path.write_bytes(whole)
         assert sandbox.json("incidents", f"--supervisor={daemon.address}")[0]["id"] == "id0"
+    daemon.process.terminate()
+    assert "Traceback" not in daemon.finish(143).stderr
 
 
 def test_a_history_that_is_no_folder_or_does_not_answer_is_told_of(state, monkeypatch):

@@ -168,7 +168,10 @@ class Client:
         answers = self._call("ListJobs", requests, strict=bool(self._given)) if requests else []
         self._note_troubles(answers)
         found = [job for _, response in answers if response for job in response.jobs]
-        if any(each.only for each in sources) or any(response is None for _, response in answers):
+        earlier = [endpoint.target for endpoint, response in answers if response is None]
+        if earlier and described and self._given:
+            self._troubles[f"the supervisor at {earlier[0]} is of an earlier release, and lists no past jobs"] = None
+        if earlier or any(each.only for each in sources):
             found += [entry_of(report, running=True) for report in self._running("", look=False)]
         return found
 

@@ -127,7 +127,7 @@ def _files(report: Report, choice: _Choice, *, own_log: bool) -> list[LogFile]:
         raise click.ClickException(f"{what} of {who} is not kept in a file. {cure} the flags --tee=3 --log-dir=DIR.")
     if choice.attempt == report.attempt and choice.ranks[0] >= len(report.ranks):
         raise click.UsageError(f"there is no {who}, which has {count_text(len(report.ranks), 'rank')}.")
-    raise click.ClickException(f"no node has told of {who}. A launcher of an earlier release tells of no log files.")
+    raise click.ClickException(f"no node has told of {who}. A launcher or daemon of an earlier release keeps no paths.")
 
 
 def _is_same(one: LogFile, other: LogFile) -> bool:

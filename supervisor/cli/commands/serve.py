@@ -71,9 +71,10 @@ def serve(listen: str, state_dir: str | None, **flags: Any) -> None:
             jobs.address = str(HostPort(socket.gethostname() if everywhere else address.host, bound))
             secured = " with TLS" if port.tls_key_and_chain else ""
             log.say(f"listening on {HostPort(address.host, bound)}{secured}; history in {past.path}")
-            chores = asyncio.gather(folder.keep_in_place(log.say_once), jobs.check_history())
+            chores = list(map(asyncio.create_task, (folder.keep_in_place(log.say_once), jobs.check_history())))
             signalled = await stopped.get()
-            chores.cancel()
+            for chore in chores:
+                chore.cancel()
             return 128 + signalled
 
     with local_jobs.JobFolder(new_id(), None) as folder:
