@@ -25,11 +25,13 @@ _POINTS_TO_ONE = frozenset({"file", "path", "dir", "sock", "name", "type", "mode
 _HARMLESS = re.compile(r"true|false|none|null|auto|[\d.]{1,7}|<.*>|\[.*\]", re.IGNORECASE)
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20,}")
 _PASSWORD_IN_URL = re.compile(r"://(?:[^\s/:@]*:)?([^\s/]+)@")
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]{1,80})(?:\\?["'])?(?: ?[=:] ?| (?=\S))(?=(\\?["'])?([^\s"'&,;)}]+))""")
+_ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])([\w.-]{1,80})(?:\\?["'])?(?: ?[=:] ?| (?=\S))(?=(\\?["'])?([^\s"'&,;)}]{1,1024}))"""
+)
 _FORMATS = re.compile(
     r"""
     -----BEGIN\ [A-Z\ ]*PRIVATE\ KEY-----[\s\S]*?(?:-----END\ [A-Z\ ]*PRIVATE\ KEY-----|\Z)
-    | \b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|AIza|wandb_v1_|ya29\.)(?=[\w-]*[A-Z\d])[\w-]{16,}
+    | \b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|AIza|wandb_v1_|ya29\.)(?=[\w-]{0,64}[A-Z\d])[\w-]{16,}
     | \b(?:AKIA|ASIA)[A-Z0-9]{16}\b
     | \beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*
     | \bhttps?://(?:hooks\.slack\.com|[\w.-]*(?:webhook\.office\.com|discord(?:app)?\.com/api/webhooks))/[^\s"']+
@@ -117,7 +119,7 @@ def _assigned(text: str) -> list[str]:
         is_spaced = match[0].endswith(" ")
         if is_spaced and match[0][-2] not in "=:" and not name.startswith("--"):
             continue
-        is_literal = quote or name.isupper() or name.startswith("-") or re.fullmatch(r"[^(\[]*\d[^(\[]*", value)
+        is_literal = quote or name.isupper() or name.startswith("-") or re.fullmatch(r"[^(\[\d]*\d[^(\[]*", value)
         if is_literal and len(value) >= 6 and MASK[:-1] not in value and _is_secret(name, value):
             found.append(value)
     return found
