@@ -136,7 +136,8 @@ def resumption_text(resumption: Resumption) -> str:
 
 
 def kind_text(incident: Incident) -> str:
-    return Incident.Kind.Name(incident.kind).lower()
+    """A later release may have stored a kind that we lack."""
+    return Incident.Kind.Name(incident.kind).lower() if incident.kind in Incident.Kind.values() else "unknown"
 
 
 def incident_text(incident: Incident) -> str:

@@ -64,6 +64,16 @@ def test_the_list_has_the_last_jobs_with_their_cost(sandbox, state):
     assert len(sandbox.json("jobs", "--all")) == 4
 
 
+def test_the_log_of_an_incident_that_was_only_noted_is_shown_around_its_mark(sandbox, state):
+    path = sandbox.script("".join(f"{line:04}\n" for line in range(1000)), "stdout.log")
+    incident = {"kind": 99, "ranks": [3], "logs": [{"rank": 3, "path": str(path), "mark": 5 * 500}]}
+    History(state).save(ended(0, incidents=[incident]))
+    shown = sandbox.command("logs", "job0", "--lines=2").stdout
+
+    assert "attempt 0: unknown" in shown
+    assert shown.splitlines()[-5:] == ["0498", "0499", "--- after the incident ---", "0500", "0501"]
+
+
 def test_a_scripts_file_goes_with_its_job(state, monkeypatch):
     monkeypatch.setattr(history, "MAX_JOBS", 1)
     past = History(state)
