@@ -7,7 +7,7 @@ import signal
 from collections.abc import Collection, Iterable
 
 from nccl_supervisor.proto.v1.keeping_pb2 import Resumption
-from nccl_supervisor.proto.v1.observation_pb2 import BlindSpot, Collective, Frame
+from nccl_supervisor.proto.v1.observation_pb2 import BlindSpot, Collective, Frame, ScriptLine
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 
 HOW_TO_SHARE_TOKEN = (
@@ -86,14 +86,20 @@ def exit_text(status: int) -> str:
     return signal_text(-status) if status < 0 else f"status {status}"
 
 
-def place_text(frame: Frame) -> str:
+def place_text(frame: Frame | ScriptLine) -> str:
     """Such as "train.py:88". A library's file keeps its package."""
     _, in_library, path = frame.file.rpartition("-packages/")
     return plain(f"{path if in_library else path.rpartition('/')[2]}:{frame.line}")
 
 
 def site_text(frame: Frame) -> str:
-    """Such as "train.py:88 in main: loss.backward()"."""
+    """Such as "train.py:88 in main: loss.backward()". A library's line follows the script's that led to it."""
+    if frame.HasField("script"):
+        return f"{_line_text(frame.script)}, inside {place_text(frame)} in {plain(frame.function)}"
+    return _line_text(frame)
+
+
+def _line_text(frame: Frame | ScriptLine) -> str:
     return f"{place_text(frame)} in {plain(frame.function)}" + (f": {plain(frame.source)}" if frame.source else "")
 
 

@@ -42,12 +42,13 @@ class ActivityMeter:
     """A rank's last measurement, the signs of work that it showed, and when the rank last worked."""
 
     def __init__(self, now: float) -> None:
-        self._worked_at = self._sent_at = now
+        self._worked_at = self._sent_at = self._moved_at = now
         self._last: tuple[float, Usage] | None = None
         self._signs: Activity | None = None
 
     def note_progress(self, at: float) -> None:
         self._worked_at, self._sent_at = max(self._worked_at, at), max(self._sent_at, at)
+        self._moved_at = max(self._moved_at, at)
         if self._last and self._last[0] < at:  # The next comparison would credit this work to a later moment.
             self._last = self._signs = None
 
@@ -60,13 +61,16 @@ class ActivityMeter:
             return
         interval_s, before = now - last[0], last[1]
         moved = sum(count - before.socket_bytes.get(inode, 0) for inode, count in usage.socket_bytes.items())
+        moved_on_disk = usage.disk_bytes - before.disk_bytes >= _DISK_BYTES_PER_S * interval_s
         self._signs = Activity(
             cpu=usage.cpu_s - before.cpu_s >= _CPU_SHARE * interval_s,
-            disk=usage.in_disk_wait or usage.disk_bytes - before.disk_bytes >= _DISK_BYTES_PER_S * interval_s,
+            disk=usage.in_disk_wait or moved_on_disk,
             network=moved >= _NETWORK_BYTES_PER_S * interval_s,
         )
         if self._signs.cpu or self._signs.disk or self._signs.network:
             self._worked_at = now
+        if self._signs.cpu or moved_on_disk or self._signs.network:
+            self._moved_at = now
         if self._signs.network:
             self._sent_at = now
 
@@ -74,6 +78,7 @@ class ActivityMeter:
         if self._signs is None or self._last is None or now - self._last[0] > LONGEST_MEASUREMENT_S:
             return None
         activity = Activity(idle_s=now - self._worked_at, network_idle_s=now - self._sent_at)
+        activity.still_s = 0.0 if self._moved_at >= self._last[0] else now - self._moved_at
         activity.MergeFrom(self._signs)
         return activity
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 
 from nccl_supervisor.agent.runtime.clock import Clock
 from nccl_supervisor.agent.workers import child_saves
+from nccl_supervisor.agent.workers.decoding import decode
 from nccl_supervisor.agent.workers.rank import Rank
 from nccl_supervisor.ncclext.shared import frames, save_stacks
 from nccl_supervisor.ncclext.shared.frames import Place
@@ -86,8 +87,8 @@ class Saves:
         if not saving:
             return None
         stack, save = saving[0], PendingSave(in_background=True)
-        if place := frames.users_place(stack):
-            save.site.CopyFrom(Frame(**frames.describe_without_source(*place)))
+        if site := frames.site(stack, frames.describe_without_source):
+            save.site.CopyFrom(decode(Frame, site))
         if save_stacks.is_in_collective(stack):
             _, since = self._in_collective_since[rank] = before if before and before[0] == stack[0] else (stack[0], now)
             if now - since >= save_stacks.STILL_S:

@@ -6,6 +6,7 @@ import re
 import signal
 from typing import NamedTuple
 
+from nccl_supervisor.agent.workers.decoding import decode
 from nccl_supervisor.ncclext.shared import frames
 from nccl_supervisor.ncclext.shared.frames import Place
 from nccl_supervisor.proto.v1.observation_pb2 import Frame, Stack
@@ -48,13 +49,13 @@ def parse(text: str, *, with_source: bool) -> Dump:
     others = [(name, stack) for name, stack in threads.items() if not any(map(_is_ours, stack))]
     describe = frames.describe if with_source else frames.describe_without_source
     stacks = [
-        Stack(thread=name, frames=[Frame(**describe(*place)) for place in stack[: frames.MAX_FRAMES]])
+        Stack(
+            thread=name, frames=[decode(Frame, describe(*at)) for at in frames.without_ours(stack)[: frames.MAX_FRAMES]]
+        )
         for name, stack in [("main", main), *others][: frames.MAX_THREADS]
     ]
-    site = frames.users_place(faulted or main)
-    return Dump(
-        stacks, Frame(**describe(*site)) if site else None, main, died_in_native_thread=fatal and faulted is None
-    )
+    site = frames.site(faulted or main, describe)
+    return Dump(stacks, decode(Frame, site) if site else None, main, died_in_native_thread=fatal and faulted is None)
 
 
 def fatal_signal(text: bytes) -> int:

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from nccl_supervisor.ncclext.backends import nccl, unknown
+from nccl_supervisor.ncclext.backends.arguments import Arguments
 from nccl_supervisor.ncclext.backends.base import Backend, GroupInfo, GroupState
 from nccl_supervisor.ncclext.backends.gloo import Gloo
 from nccl_supervisor.ncclext.backends.new_nccl import NewNccl
@@ -98,6 +99,7 @@ class Torch:
         self.place = place  # The rank and the world's size. If unknown, those of the first group.
         self.own_numbering = False  # The script numbers its ranks in a way of its own.
         self.failure = ""  # Why the groups could not be listed, the last time.
+        self.arguments = Arguments()
         self._warn = warn
         self._infos: weakref.WeakKeyDictionary[Any, list[GroupInfo]] = weakref.WeakKeyDictionary()
         self._unknown: dict[tuple[str, bool], Backend] = {}
@@ -165,6 +167,8 @@ class Torch:
     def _groups(self) -> list[GroupState]:
         if not self.loaded:
             return []
+        if not self.arguments.installed:
+            self.guarded("note roots and splits", lambda: self.arguments.install(_module()), None)
         states = []
         for group in list(_module()._world.pg_map):
             if group not in self._infos and (infos := self._describe(group)) is not None:

@@ -80,6 +80,9 @@ def collective(unit: Unit, members: Sequence[int], *, backend: str, state: str) 
         "issued_at": last["time_created_ns"] / 1e9,
         "site": last.get("site"),
         "issued_by": last.get("issued_by"),
+        "root": last.get("root"),
+        "sends": last.get("sends", []),
+        "expects": last.get("expects", []),
     }
 
 

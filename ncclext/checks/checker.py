@@ -157,4 +157,7 @@ def _collective(place: Place, seen: Seen, stack: list[frames.Place]) -> Collecti
         "issued_at": seen.issued_at,
         "site": frames.site(stack),
         "issued_by": frames.describe(*stack[0]) if stack else None,
+        "root": None,
+        "sends": [],
+        "expects": [],
     }

@@ -33,7 +33,8 @@ def origin(error: BaseException) -> str:
         return "OWN"
     name, text = type(error).__name__, _text(error)
     if name in ("DistNetworkError", "DistStoreError") or _FROM_TRANSPORT.search(text):
-        return "TIMEOUT" if _TIMEOUT.search(text) else "CONNECTION"
+        # Gloo says "timed out connecting" once it has been refused a few times, however soon that is.
+        return "TIMEOUT" if _TIMEOUT.search(text) and "SO_ERROR: Connection refused" not in text else "CONNECTION"
     if (name == "DistBackendError" and _TIMEOUT.search(text)) or "NCCL operation timed out" in text:
         return "TIMEOUT"
     return "CONNECTION" if (name == "DistBackendError" or "NCCL" in text) and _BROKEN.search(text) else "OWN"

@@ -302,6 +302,8 @@ class Groups:
                 self._add(backend, name, creation=len(creations), created_at=first["time_created_ns"] / 1e9)
         for (_, name), record in self._records.items():
             if record.backend is backend:
+                for own in by_group.get(name, {}).values():
+                    self._torch.arguments.add_to(own, name, record.members)
                 _update(record, by_group.get(name, {}))
 
 
@@ -376,4 +378,7 @@ def _first_collective(backend: str, group: str) -> Collective:
         "issued_at": time.time(),
         "site": None,
         "issued_by": None,
+        "root": None,
+        "sends": [],
+        "expects": [],
     }

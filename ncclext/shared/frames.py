@@ -10,7 +10,7 @@ import linecache
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -27,7 +27,9 @@ _TORCH = re.compile(
     r"-packages/torch/|/torch/(_\w+|amp|autograd|cuda|distributed|futures|nn|optim|serialization|utils)(/|\.py$)"
 )
 _C10D_FILES = ("/torch/distributed/distributed_c10d.py", "/torch/distributed/rendezvous.py")
-_OURS = "/nccl_supervisor/ncclext/"
+# What torch.compile and torch.fx generate is no more the script's than an installed package is.
+_LIBRARY = re.compile(r"-packages/|/torchinductor_|^<eval_with_key>")
+_OURS = "/ncclext/"
 OUR_THREADS = "/ncclext/runtime/threads.py"  # Their outermost frame is in this file.
 
 
@@ -53,6 +55,15 @@ def in_c10d(file: str) -> bool:
 
 def is_users(file: str) -> bool:
     return not (in_standard_library(file) or in_torch(file) or _OURS in file)
+
+
+def is_scripts(file: str) -> bool:
+    """The user's own code, as opposed to a library that they have installed."""
+    return is_users(file) and not _LIBRARY.search(file)
+
+
+def without_ours(stack: Iterable[Place]) -> list[Place]:
+    return [place for place in stack if _OURS not in place[0]]
 
 
 def walk(frame: FrameType | None) -> list[FrameType]:
@@ -85,13 +96,20 @@ def describe_without_source(file: str, line: int | None, function: str) -> Frame
 
 def users_place(stack: Iterable[Place]) -> Place | None:
     """The innermost one outside torch and the standard library."""
-    known = [place for place in stack if _OURS not in place[0]]
+    known = without_ours(stack)
     return next((place for place in known if is_users(place[0])), known[0] if known else None)
 
 
-def site(stack: Iterable[Place]) -> Frame | None:
-    chosen = users_place(stack)
-    return describe(*chosen) if chosen else None
+def site(stack: Iterable[Place], describe: Callable[[str, int | None, str], Frame] = describe) -> Frame | None:
+    """The line to show a user. If it is a library's, it comes with the script's own line that led there."""
+    known = list(stack)
+    if (chosen := users_place(known)) is None:
+        return None
+    own = next((place for place in known if is_scripts(place[0])), chosen)
+    frame = describe(*chosen)
+    if own is not chosen:
+        frame["script"] = describe(*own)
+    return frame
 
 
 def places(stack: Iterable[Step]) -> Iterator[Place]:
@@ -102,20 +120,26 @@ def main_frame() -> FrameType | None:
     return sys._current_frames().get(threading.main_thread().ident or 0)
 
 
-def other_threads() -> dict[str, list[Step]]:
-    """The stack of every thread but the main one, the caller's and our own."""
+def other_frames() -> dict[str, FrameType]:
+    """The innermost frame of every thread but the main one, the caller's and our own. Do not keep them."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     current = sys._current_frames()
     # With our own frame in it, this dictionary would be part of a cycle, and keep every frame until the collector ran.
     for ident in (threading.get_ident(), threading.main_thread().ident or 0):
         current.pop(ident, None)
-    found = {f"{names.get(ident, 'thread')} ({ident:#x})": steps(frame) for ident, frame in current.items()}
-    return {name: stack for name, stack in found.items() if not stack[-1].code.co_filename.endswith(OUR_THREADS)}
+    found = {f"{names.get(ident, 'thread')} ({ident:#x})": frame for ident, frame in current.items()}
+    return {
+        name: frame for name, frame in found.items() if not walk(frame)[-1].f_code.co_filename.endswith(OUR_THREADS)
+    }
+
+
+def other_threads() -> dict[str, list[Step]]:
+    return {name: steps(frame) for name, frame in other_frames().items()}
 
 
 def stacks() -> list[Stack]:
     threads = [("main", steps(main_frame())), *sorted(other_threads().items())]
     return [
-        {"thread": clip(name, 100), "frames": [describe(*place) for place in places(frames[:MAX_FRAMES])]}
+        {"thread": clip(name, 100), "frames": [describe(*at) for at in without_ours(places(frames))[:MAX_FRAMES]]}
         for name, frames in threads[:MAX_THREADS]
     ]

@@ -66,13 +66,19 @@ PURPOSES = ("messages", "dumps", "witness", "keeping", "signals")
 FOR_MESSAGES, FOR_DUMPS, FOR_EXIT_REPORT, FOR_KEEPING, FOR_SIGNALS = PURPOSES
 
 
-class Frame(TypedDict):
+class ScriptLine(TypedDict):
     """One line of Python."""
 
     file: str
     line: int
     function: str
     source: str
+
+
+class Frame(ScriptLine, total=False):
+    """A line, and the script's own that led to it if it is a library's."""
+
+    script: ScriptLine
 
 
 class Stack(TypedDict):
@@ -131,6 +137,9 @@ class Collective(TypedDict):
     issued_at: float
     site: Frame | None
     issued_by: Frame | None
+    root: int | None
+    sends: list[int]
+    expects: list[int]
 
 
 class Call(TypedDict, total=False):
@@ -168,6 +177,7 @@ class Heartbeat(TypedDict):
     watchdog_error: str
     error_handling: str
     usual_step_s: float
+    in_debugger: bool
 
 
 class Ending(TypedDict):
@@ -178,6 +188,7 @@ class Ending(TypedDict):
     left_groups_open: bool
     threads_running: bool
     in_handler_of: int
+    framework_has_groups: bool
 
 
 class Look(TypedDict):
@@ -198,6 +209,9 @@ class Look(TypedDict):
     ending: Ending | None
     counters: int
     abandoned: bool
+    polls: bool
+    blocked_output: str
+    limit_s: float | None
 
 
 class BlindSpot(TypedDict):

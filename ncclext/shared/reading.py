@@ -14,19 +14,30 @@ import re
 from collections.abc import Iterable, Sequence
 from types import CodeType
 
-from nccl_supervisor.ncclext.shared.frames import Place, Step, in_c10d, in_standard_library, in_torch, is_users, places
+from nccl_supervisor.ncclext.shared.frames import (
+    Place,
+    Step,
+    in_c10d,
+    in_standard_library,
+    in_torch,
+    is_scripts,
+    is_users,
+    places,
+)
 
 _DEBUGGERS = re.compile(r"/(bdb|pdb)\.py$|/_pydevd_bundle/|/pydevd\.py$")
 _SAVING_LIBRARIES = re.compile(r"/torch/serialization\.py$|/torch/distributed/checkpoint/|/safetensors/")
 _SAVING_IN_LIBRARY = re.compile(r"save|write|finish")
 _SAVING_FUNCTION = re.compile(r"_*(save(?!_for_backward)(_|$)|write_checkpoint|upload(_|$))")
-_NETWORK_LIBRARIES = re.compile(r"/(socket|ssl|http/client|ftplib)\.py$|/(urllib3|httpcore|grpc)/")
-_NETWORK_NAMES = frozenset({"sendall", "sendfile", "recv_into"})
+_NETWORK_LIBRARIES = re.compile(r"/(socket|ssl|http/client|ftplib)\.py$|/(urllib3|httpcore|grpc|zmq|ray/_private)/")
+_NETWORK_NAMES = frozenset({"sendall", "sendfile", "recv", "recv_into", "recvfrom", "recvmsg"})
+_OUTPUT_NAMES = frozenset({"print", "write", "writelines", "flush"})
+_OUTPUT_LIBRARIES = re.compile(r"/logging/|/warnings\.py$|/(tqdm|rich|loguru)/")
 _COLLECTIVE_WAITERS = re.compile(r"/torch/(distributed|autograd|nn/parallel|futures)/|/ncclext/backends/gpu_marks\.py$")
 _HANDLE_NAMES = frozenset({"wait", "wait_tensor"})
 _GPU_SYNC_NAMES = frozenset({"synchronize", "item", "tolist", "cpu"})
 _IMPLICIT_SYNC_NAMES = frozenset({"to", "cuda", "print", "float", "int", "bool", "tensor", "nonzero", "copy_"})
-_WAITS_FOR_A_THREAD = re.compile(r"/concurrent/futures/|/multiprocessing/pool\.py$")
+_WAITS_FOR_A_THREAD = re.compile(r"/concurrent/futures/|/asyncio/|/multiprocessing/pool\.py$")
 _COMMUNICATING_NAMES = frozenset(
     {"send", "isend", "recv", "irecv", "batch_isend_irecv", "all_reduce", "all_gather", "broadcast", "barrier"}
 )
@@ -66,6 +77,20 @@ def waits_on_store(frame: Step) -> bool:
     return bool(names & {"get", "wait", "multi_get"}) and any(name.lower().endswith("store") for name in names)
 
 
+def sleeps(frame: Step) -> bool:
+    return "sleep" in _names(frame)
+
+
+def writes_output(frame: Step) -> bool:
+    """Whether this innermost frame may be writing to stdout or stderr."""
+    return bool(_names(frame) & _OUTPUT_NAMES or _OUTPUT_LIBRARIES.search(frame.code.co_filename))
+
+
+def runs_a_native_event_loop(frame: Step) -> bool:
+    """Such as uvloop, which has no frames of its own."""
+    return "run_until_complete" in _names(frame)
+
+
 def waits_in_keep(frame: Step) -> bool:
     """For the other ranks to say whether they can restore."""
     return frame.code.co_filename.endswith("/ncclext/keep/link.py")
@@ -74,7 +99,7 @@ def waits_in_keep(frame: Step) -> bool:
 def blocked(frame: Step, *, on_gpu: bool) -> str:
     """Whether this innermost frame is one that waits for a collective."""
     file = frame.code.co_filename
-    if in_standard_library(file) or "sleep" in _names(frame):
+    if in_standard_library(file) or sleeps(frame):
         return "NO"
     if in_c10d(file) or _COLLECTIVE_WAITERS.search(file) or waits_on_handle(frame):
         return "YES"
@@ -85,7 +110,7 @@ def blocked(frame: Step, *, on_gpu: bool) -> str:
 
 def may_communicate(stack: Sequence[Step]) -> bool:
     """Whether this side thread could issue the call that its rank's peers wait for."""
-    own = (step.code for step in stack if is_users(step.code.co_filename) and "-packages/" not in step.code.co_filename)
+    own = (step.code for step in stack if is_scripts(step.code.co_filename))
     inside = any("/torch/distributed/" in step.code.co_filename for step in stack)
     return inside or any(_COMMUNICATING_NAMES.intersection(code.co_names) for code in own)
 
@@ -113,11 +138,11 @@ def doing(frames: Sequence[Step], *, on_gpu: bool) -> str:
         return "OTHER"
     files = [frame.code.co_filename for frame in frames]
     names = _names(frames[0])
-    if _in_debugger(frames):
+    if in_debugger(frames):
         return "DEBUGGING"
     if in_save(places(frames)):
         return "SAVING"
-    if _NETWORK_LIBRARIES.search(files[0]) or names & _NETWORK_NAMES:
+    if _NETWORK_LIBRARIES.search(files[0]) or (names & _NETWORK_NAMES and _may_use_a_socket(frames[0])):
         return "NETWORK_CALL"
     if any("/torch/utils/data/" in file for file in files):
         return "LOADING_DATA"
@@ -127,7 +152,13 @@ def doing(frames: Sequence[Step], *, on_gpu: bool) -> str:
     return "GPU_SYNC" if on_gpu and syncs else "OTHER"
 
 
-def _in_debugger(frames: Sequence[Step]) -> bool:
+def _may_use_a_socket(frame: Step) -> bool:
+    """A process group and a pipe between processes have a `recv` too."""
+    file = frame.code.co_filename
+    return not (in_torch(file) or "/multiprocessing/" in file or waits_on_handle(frame))
+
+
+def in_debugger(frames: Sequence[Step]) -> bool:
     # A debugger that launched the script has frames at the bottom of the stack even while it runs freely.
     stops = ("interaction", "do_wait_suspend", "_do_wait_suspend")
     return any(frame.code.co_name in stops and _DEBUGGERS.search(frame.code.co_filename) for frame in frames)

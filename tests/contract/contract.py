@@ -46,6 +46,8 @@ FRAMES = {
     "broadcast": ("group", "src", "group_src"),
     "scatter": ("group", "src", "group_src"),
     "batch_isend_irecv": (),
+    "all_to_all_single": ("group", "input_split_sizes", "output_split_sizes"),
+    "monitored_barrier": ("group", "timeout"),
     "send": ("group", "dst", "group_dst"),
     "isend": ("group", "dst", "group_dst"),
     "recv": ("group", "src", "group_src"),
@@ -53,6 +55,13 @@ FRAMES = {
     "_object_to_tensor": (),
     "_tensor_to_object": (),
     "_get_process_group_store": (),
+}
+OPTIONS = {
+    "broadcast": "BroadcastOptions",
+    "scatter": "ScatterOptions",
+    "reduce": "ReduceOptions",
+    "gather": "GatherOptions",
+    "all_to_all_single": "AllToAllOptions",
 }
 FILES = (
     "distributed/rendezvous.py",
@@ -229,6 +238,11 @@ for method in ("capture_begin", "capture_end", "replay"):
     expect(
         f"CUDAGraph.{method} is Python's",
         lambda job, name=method: "self" in getattr(job.torch.cuda.CUDAGraph, name).__code__.co_varnames,
+    )
+for function, options in OPTIONS.items():
+    expect(
+        f"distributed_c10d.{function} makes its {options}",
+        lambda job, name=function, made=options: made in inspect.unwrap(getattr(job.c10d, name)).__code__.co_names,
     )
 for file in FILES:
     expect(f"torch/{file}", lambda job, file=file: Path(job.torch.__file__).parent.joinpath(file).exists())

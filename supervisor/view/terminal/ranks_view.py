@@ -72,5 +72,5 @@ def _row(alike: list[RankStatus]) -> list[str]:
         collective_text(newest) if newest else "-",
         f"{sum(rates) / len(rates):.1f}" if rates else "-",
         ranges_text(rank.waits_for, most=2) or "-",
-        place_text(rank.site) if one_site else "-",
+        place_text(rank.site.script if rank.site.script.file else rank.site) if one_site else "-",
     ]

@@ -95,13 +95,14 @@ def _frames(thread: Stack, site: Frame, *, full: bool) -> list[Line]:
     """Innermost last, as in a traceback. A deep stack keeps both its ends, and the user's own line."""
     found, skipped = [], 0
     frames = list(reversed(thread.frames))
-    own = max((index for index, frame in enumerate(frames) if frame == site), default=None)
+    places = {(frame.file, frame.line): index for index, frame in enumerate(frames)}
+    own = {places.get((line.file, line.line)) for line in (site, site.script)}
     for index, frame in enumerate(frames):
-        if not (full or index == own or index < _OUTERMOST or index >= len(frames) - _INNERMOST):
+        if not (full or index in own or index < _OUTERMOST or index >= len(frames) - _INNERMOST):
             skipped += 1
             continue
         if skipped:
             found.append(Line(f"  ... {count_text(skipped, 'frame')}", "dim"))
-        found.append(Line(f"> {site_text(frame)}", "bold") if index == own else Line(f"  {site_text(frame)}"))
+        found.append(Line(f"> {site_text(frame)}", "bold") if index in own else Line(f"  {site_text(frame)}"))
         skipped = 0
     return found

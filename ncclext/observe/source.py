@@ -1,0 +1,69 @@
+"""Reads from the source what the bytecode of one line does not tell: its loop, and the arguments of its calls."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+
+# Calls that pass the time or look inside the process, and so do not ask after anything outside it.
+_INWARD_CALLS = frozenset(
+    {"sleep", "wait", "time", "monotonic", "perf_counter", "now", "is_set", "is_alive", "empty", "done", "len", "min"}
+    | {"print", "write", "flush", "debug", "info", "warning"}
+)
+
+
+@functools.lru_cache(maxsize=256)
+def loop_checks_something(file: str, line: int) -> bool | None:
+    """Whether the innermost loop around this line makes a call that could end it. None if there is no loop."""
+    around = _around(file, line)
+    if not around:
+        return True  # Without the source, the rank gets the benefit of the doubt.
+    for node in reversed(around):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            break
+        if isinstance(node, ast.While | ast.For):
+            repeated = [node.test, *node.body] if isinstance(node, ast.While) else node.body
+            return any(not _spans(call, line) for part in repeated for call in _outward_calls(part))
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def passes_timeout(file: str, line: int, function: str, position: int) -> bool:
+    """Whether this line calls the function with a timeout, by name or as the argument at that position."""
+    for call in _around(file, line):
+        if isinstance(call, ast.Call) and _name(call) == function:
+            given = [
+                *call.args[position : position + 1],
+                *(each.value for each in call.keywords if each.arg == "timeout"),
+            ]
+            if any(not (isinstance(value, ast.Constant) and value.value is None) for value in given):
+                return True
+    return False
+
+
+def _around(file: str, line: int) -> list[ast.AST]:
+    """The nodes that include this line, outermost first."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError, RecursionError):  # The file has been edited since it was loaded.
+        return []
+    return [node for node in ast.walk(tree) if _spans(node, line)]
+
+
+def _spans(node: ast.AST, line: int) -> bool:
+    return isinstance(node, ast.stmt | ast.expr) and node.lineno <= line <= (node.end_lineno or node.lineno)
+
+
+def _outward_calls(node: ast.AST) -> Iterator[ast.Call]:
+    if isinstance(node, ast.Call):
+        if _name(node) not in _INWARD_CALLS:
+            yield node
+    else:
+        for child in ast.iter_child_nodes(node):
+            yield from _outward_calls(child)
+
+
+def _name(call: ast.Call) -> str:
+    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
