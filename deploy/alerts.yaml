@@ -22,17 +22,26 @@ groups:
           summary: "Job {{ $labels.job_name }} has had a {{ $labels.kind }} incident. See `supervisor incidents`."
 
       - alert: TrainingJobHeldUp
-        expr: nccl_supervisor_longest_wait_seconds > 300 and nccl_supervisor_hold_seconds == 0
+        expr: >-
+          nccl_supervisor_longest_wait_seconds > 300 and nccl_supervisor_hold_seconds == 0
+          unless ignoring (condition) nccl_supervisor_condition{condition="stalled"} == 1
         labels: {severity: warning}
         annotations:
           summary: "Ranks of job {{ $labels.job_name }} have waited {{ $value | humanizeDuration }} for another."
+
+      - alert: TrainingJobStalled
+        expr: nccl_supervisor_condition{condition="stalled"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Every rank of job {{ $labels.job_name }} is idle or blocked. `supervisor status` gives the line."
 
       # The conditions left out have an alert of their own, are meant, or say nothing of whether the job trains.
       - alert: TrainingJobNotTraining
         expr: >-
           nccl_supervisor_training == 0
           unless ignoring (condition)
-          nccl_supervisor_condition{condition=~"succeeded|failed|stopped|held|quiet|unwatched|partly_unwatched"} == 1
+          nccl_supervisor_condition{condition=~"succeeded|failed|stopped|held|quiet|stalled|unwatched|partly_unwatched"} == 1
         for: 15m
         labels: {severity: warning}
         annotations:

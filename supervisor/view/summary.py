@@ -29,6 +29,7 @@ class Condition(enum.Enum):
     TRAINING = "training"
     WAITING = "waiting"  # Some rank waits for another.
     QUIET = "quiet"  # No collective lately, and nobody waits.
+    STALLED = "stalled"  # Every rank has been idle or blocked for the hang timeout.
     HELD = "held"  # It would be waiting, quiet or in trouble, and an operator has stopped the timeouts.
     IN_TROUBLE = "in_trouble"  # Some rank has crashed, is stopped or is unreachable.
     UNREACHABLE = "unreachable"  # Every rank is.
@@ -60,6 +61,7 @@ _WORDING = {
     Condition.TRAINING: ("Training", Tone.GOOD, ""),
     Condition.WAITING: ("Waiting", Tone.WARN, ""),
     Condition.QUIET: ("Quiet", Tone.NEUTRAL, "no collective lately"),
+    Condition.STALLED: ("Stalled", Tone.BAD, "every rank is idle or blocked"),
     Condition.HELD: ("Held", Tone.WARN, "no timeout runs"),
     Condition.IN_TROUBLE: ("In trouble", Tone.BAD, ""),
     Condition.UNREACHABLE: ("Unreachable", Tone.BAD, "none of its nodes answers, and they may still be training"),
@@ -183,6 +185,8 @@ def _condition(
         return Condition.WAITING
     if ranks.all_are(RankStatus.UNWATCHED):
         return Condition.UNWATCHED
+    if report.stalled_s:
+        return Condition.STALLED
     if report.longest_wait_s:  # A timeout runs though no rank waits for another: a stall, or a teardown.
         return Condition.QUIET
     if report.unwatched_groups:
@@ -193,7 +197,7 @@ def _condition(
 
 
 def _qualifier(report: Report, condition: Condition) -> str:
-    if condition == Condition.WAITING and report.longest_wait_s:
+    if condition in (Condition.WAITING, Condition.STALLED) and report.longest_wait_s:
         return f" for {duration_text(report.longest_wait_s)}"
     if condition == Condition.RESTARTING and report.HasField("backoff_until"):
         return f" in {duration_text(report.backoff_until - report.updated_at)}"

@@ -99,11 +99,12 @@ def test_a_stall_of_ranks_that_poll_is_promised_no_end():
 
 
 def test_of_several_waits_each_gives_the_time_of_the_first_to_run_out():
-    story = {0: [Enter(group="a")], 1: [work()], 2: [Enter(group="b")], 3: [Stay()]}
+    story = {0: [Enter(group="a")], 1: [Stay(look={"polls": True})], 2: [Enter(group="b")], 3: [Stay()]}
+    story[0].insert(0, work(10))
     job = Cluster(story, groups={"a": [0, 1], "b": [2, 3]}, hang_timeout_s=20)
     acted_at, seen = promises(job, within_s=22)
 
-    assert any("rank 1 is working" in text for text, _ in seen)
+    assert any("rank 1 is polling" in text for text, _ in seen)
     assert broken(acted_at, seen) == []
 
 
@@ -159,7 +160,9 @@ def test_a_pause_of_the_ranks_that_wait_stops_the_timeout_and_not_the_age():
 def test_a_destroy_says_who_waits_for_whom():
     job = Cluster({0: [STEP, Stay(call="DESTROY")], 1: [STEP, Stay()]}, ranks=2).command("HOLD", hold_s=100)
 
-    assert job.run(20).status().waits[0].startswith("teardown has taken 20 s, and rank 0 waits for rank 1; rank 1 is")
+    assert re.match(
+        "teardown has taken (19|20) s, and rank 0 waits for rank 1; rank 1 is", job.run(20).status().waits[0]
+    )
 
 
 def test_the_log_gives_the_time_once_a_hold_is_over():

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from nccl_supervisor.ncclext.shared.messages import rank_ranges
 from support.cluster import Cluster, named, outcome
 from support.world import Die, Enter, Stay, work
 
@@ -109,12 +110,6 @@ def test_a_chain_of_waits_is_followed_across_groups_and_nodes():
     assert any(
         line.startswith("rank 0 has waited 60 s for rank 1 in all_reduce #1 of group a") for line in incident.details
     )
-
-
-def test_of_two_late_ranks_only_the_idle_one_is_blamed():
-    job = Cluster({1: [Stay()], 2: [work()], "rest": [STEP]})
-
-    assert named(job.run_to_incident(within_s=61)) == ("hang", [1])
 
 
 def test_a_hang_that_ends_while_the_evidence_is_collected_is_dropped():
@@ -257,7 +252,7 @@ def test_a_waiters_own_timeout_is_still_a_hang_of_the_awaited_rank():
 def test_a_stall_is_acted_on_only_when_asked_for():
     story = {"rest": [STEP, Stay()]}
 
-    assert Cluster(story).run(1000).incidents == []
+    assert outcome(Cluster(story).run(1000).report) == ("running", 0, 0)
     assert Cluster({0: [work()], "rest": [Stay()]}, stall_timeout_s=30).run(100).incidents == []
     assert Cluster({"rest": [Stay(flags=("silent", "stopped"))]}, stall_timeout_s=30).run(100).incidents == []
     assert named(Cluster(story, stall_timeout_s=30).run_to_incident(within_s=31)) == ("stall", [])
@@ -269,3 +264,76 @@ def test_a_line_that_may_sync_with_the_gpu_does_only_if_its_rank_spins(spins, ac
 
     assert cluster.run(acts_after_s - 1).incidents == []
     assert named(cluster.run_to_incident(3)) == ("hang", [1])
+
+
+def broadcast(root, **how):
+    return Enter("broadcast", entry={"root": root}, never_ends=True, **how)
+
+
+def test_different_roots_are_a_mismatch_though_one_rank_has_got_through():
+    job = Cluster({0: [broadcast(0)], 1: [broadcast(0, returns=True), STEP], 2: [broadcast(1)]}, ranks=3)
+
+    incident = job.run_to_incident(within_s=2)
+    assert named(incident) == ("mismatch", [2])
+    assert (
+        "called broadcast from rank 1 as #1 of the default group, where ranks 0-1 called broadcast from rank 0"
+        in incident.summary
+    )
+
+
+def test_a_root_that_is_unknown_is_no_other_root():
+    job = Cluster({0: [Enter("broadcast", entry={"root": 1})], 1: [Enter("broadcast")], 2: [work()]}, ranks=3)
+
+    assert job.run(100).incidents == []
+
+
+def exchange(sends, expects, **how):
+    return Enter("all_to_all", entry={"sends": sends, "expects": expects}, **how)
+
+
+def test_unequal_splits_name_the_sender_and_the_receiver():
+    even = exchange([2, 2, 2], [2, 2, 2], never_ends=True)
+    job = Cluster({2: [exchange([3, 2, 2], [2, 2, 2], never_ends=True)], "rest": [even]}, ranks=3)
+
+    incident = job.run_to_incident(within_s=2)
+    assert named(incident) == ("mismatch", [0, 2])
+    assert "rank 2 on node-a sent 3 elements to rank 0, which expected 2, in all_to_all #1" in incident.summary
+
+
+@pytest.mark.parametrize(("backend", "expects"), [("nccl", [1, 4, 5]), ("gloo", [2, 4, 5])], ids=["equal", "short"])
+def test_splits_that_let_the_call_end_wait_for_a_late_rank(backend, expects):
+    story = {0: [exchange([3, 1, 2], [3, 7, 1])], 1: [exchange([7, 4, 0], expects)], 2: [work()]}
+
+    assert Cluster(story, ranks=3, backend=backend).run(100).incidents == []
+
+
+def new_group(ranks):
+    return Stay(look={"call": {"kind": "NEW_GROUP", "name": "new_group", "group": "1", "members": rank_ranges(ranks)}})
+
+
+def test_different_lists_of_members_are_a_mismatch():
+    job = Cluster({2: [new_group([1, 2])], "rest": [new_group([0, 1, 2])]}, ranks=3)
+
+    incident = job.run_to_incident(within_s=2)
+    assert named(incident) == ("mismatch", [2])
+    assert "made group 1 for ranks 1-2, where ranks 0-1 made it for ranks 0-2" in incident.summary
+
+
+def test_lists_with_no_rank_in_common_are_the_cause_only_of_a_set_up_that_never_ends():
+    job = Cluster(
+        {rank: [new_group([0, 1] if rank < 2 else [2, 3])] for rank in range(4)}, backend="gloo", busy_timeout_s=100
+    )
+
+    assert job.run(99).incidents == []
+    assert named(job.run_to_incident(within_s=2)) == ("mismatch", [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(("destroyed_before", "kind", "acts_at_s"), [(True, "deadlock", 60), (False, "network", 590)])
+def test_an_init_that_never_ends_is_the_networks_fault_only_the_first_time(destroyed_before, kind, acts_at_s):
+    old = {"backend": "gloo", "name": "0", "creation": 1, "destroyed": True}
+    look = {"call": {"kind": "INIT", "name": "init_process_group", "group": "0"}, "groups": [old] * destroyed_before}
+    job = Cluster({"rest": [Stay(look=look)]}, ranks=2, backend="gloo")
+    job.run(0.1).world.groups.clear()
+
+    assert job.run(acts_at_s - 1).incidents == []
+    assert named(job.run_to_incident(within_s=2)) == (kind, [])

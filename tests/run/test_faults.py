@@ -53,12 +53,17 @@ FAULTS = [
     Fault("too_small", "mismatch", [1], ["Float[256]", "in too_small"], PROOF, 3),
     Fault("wrong_dtype", "mismatch", [1], ["Double[256]", "Float[256]"], PROOF, 3),
     Fault("barrier_in_finally", "mismatch", [1], ["had raised ValueError: bad batch", "Fix the exception"], PROOF, 3),
+    Fault("wrong_root", "mismatch", [2], ["called broadcast from rank 1 as #4", "same source"], PROOF, 3, GLOO),
+    Fault("wrong_members", "mismatch", [2], ["made group 1 for ranks 1-2", "call new_group"], PROOF, 3, GLOO),
+    Fault("wrong_splits", "mismatch", [0, 2], ["sent 12 elements to rank 0", "all_to_all #7"], PROOF, 3, GLOO),
+    Fault("gathers_a_sharded_state_alone", "mismatch", [0], ["Gathering a sharded state"], PROOF, 3, GLOO),
+    Fault("calls_a_library_from_a_thread", "mismatch", [1], ["in log_metrics: ", "inside metrics/sync.py:1"], PROOF, 3),
+    Fault("misses_a_monitored_barrier", "hang", [2], ["ranks 0-1 timed out", "in stuck"], IDLE, 3, GLOO),
     Fault("crossed_groups", "deadlock", [1], ["all_reduce #2 of group 1 (ranks 0-2)", STEP_4], PROOF, 3),
     Fault("both_receive", "deadlock", [1, 2], ["a receive from rank 2", "One side must send"], PROOF, 3),
     Fault("both_receive_by_handle", "deadlock", [0, 1], ["One side must send"], IDLE),
     Fault("idle", "hang", [1], [f"never reached {STEP_4}", "is idle at faults.py:", "threading.Event().wait()"], IDLE),
     Fault("stuck_loader", "hang", [1], ["is waiting for data", "in stuck_loader", "DataLoader worker"], IDLE),
-    Fault("stale_lock", "hang", [1], ["is idle", "in wait_for_file"], IDLE),
     Fault("holds_the_gil", "hang", [1], ["with the GIL held", "PyDLL(None).sleep(3600)"], IDLE),
     Fault("stopped", "hang", [1], ["rank 1 is stopped"], IDLE),
     Fault("stuck_in_the_store", "hang", [1], ['store.get("never set")'], IDLE),
@@ -120,6 +125,49 @@ def test_a_busy_rank_gets_the_busy_timeout(sandbox, backend):
     assert (incident["kind"], incident["ranks"]) == ("hang", [1])
     assert re.search(r"rank 0 has waited 2\d s .*\n  rank 1 is working at rig.py:\d+ in burn", job.stderr), job.log
     assert re.search(r"waited 1\d s for rank 1 in all_reduce #4 .* \(acting in", job.stderr), job.log
+
+
+def test_a_rank_that_polls_is_reported_and_then_stopped(sandbox):
+    job = play(sandbox, "stale_lock", "gloo", ["--hang-timeout=2", "--busy-timeout=9"]).finish(1)
+
+    noted, acted_on = job.report["incidents"]
+    assert [(each["kind"], each["ranks"]) for each in (noted, acted_on)] == [("hang", [1])] * 2
+    assert (noted["action"], acted_on["action"]) == ("none", "fail")
+    assert re.match(r"rank 1 is polling at rig.py:\d+ in wait_for_file", noted["details"][1])
+    assert acted_on["phases"]["detect_s"] >= 8.5
+
+
+def test_a_second_init_that_fails_blames_neither_the_late_rank_nor_the_network(sandbox):
+    """Which side of a pair dials depends on their ports, so Gloo is refused in one run and hangs in the next."""
+    job = play(sandbox, "inits_again", "gloo", IDLE, 4).finish(1)
+
+    incident = only_incident(job)
+    assert incident["kind"] in ("crash", "deadlock"), job.log
+    assert "again, after destroy_process_group" in incident["summary"]
+    assert "PrefixStore" in incident["hint"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_roots_and_splits_are_in_the_evidence(sandbox, backend):
+    job = play(sandbox, "idle_after_calls_with_arguments", backend, IDLE).finish(1)
+
+    culprit = only_incident(job)["evidence"]["ranks"][0]
+    broadcast, reduce, exchange = culprit["look"]["collectives"][-3:]
+    assert (culprit["rank"], broadcast["root"], reduce["root"]) == (1, 1, 0), job.log
+    assert [list(map(int, exchange[side])) for side in ("sends", "expects")] == [[4, 4], [2, 4]]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_job_whose_ranks_all_block_is_reported_and_its_time_is_lost(sandbox, backend):
+    job = play(sandbox, "everyone_idle", backend, IDLE)
+    job.wait_for(lambda: "set --stall-timeout" in job.stderr, "the stall's report")
+
+    [report] = sandbox.json("status")
+    [incident] = report["incidents"]
+    assert (incident["kind"], incident["action"], report["state"]) == ("stall", "none", "running")
+    assert "in stuck: threading.Event().wait()" in incident["details"][0]
+    assert report["lost_s"] >= 2
+    assert "STALLED" in sandbox.command("status").stdout
 
 
 @pytest.mark.gpu

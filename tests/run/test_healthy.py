@@ -17,6 +17,8 @@ STORIES = {
     "evaluates": 2,
     "saves_to_a_slow_disk": 2,
     "writes_slowly": 2,
+    "awaits_a_reply": 2,
+    "polls_for_what_a_peer_makes": 3,
     "holds_the_gil": 2,
     "expects_a_pause": 2,
     "all_sleep": 2,
@@ -85,6 +87,25 @@ def test_what_only_nccl_does_is_left_alone(sandbox, story):
     assert_left_alone(play(sandbox, story, "nccl", 3), 3)
 
 
+def test_a_rank_whose_output_nobody_reads_is_reported_and_goes_on(sandbox):
+    job = play(sandbox, "prints_much", "gloo", stdout=subprocess.PIPE)
+    job.wait_for(
+        lambda: "rank 0 is blocked writing its output, since nothing reads its stdout" in job.stderr, "the report"
+    )
+
+    assert job.process.communicate()[0].count(b"is done") == 2
+    assert [(each["kind"], each["ranks"], each["action"]) for each in job.finish().acted_on] == [("hang", [0], "none")]
+
+
+def test_a_script_whose_framework_has_the_group_is_not_told_to_destroy_it(sandbox):
+    sandbox.script(
+        "import torch.distributed as dist\ndef fit(): dist.init_process_group('gloo'); dist.barrier()", "lightning.py"
+    )
+    job = sandbox.run(sandbox.script("import lightning\nlightning.fit()"))
+
+    assert "destroy_process_group" not in job.stderr
+
+
 def test_a_wrappers_later_steps_are_not_timed_and_its_status_counts(sandbox):
     wrapper = f"{sys.executable} {SCRIPTS / 'healthy.py'} joins_every_thread gloo; sleep 4.5; echo published; exit 3"
     job = sandbox.run("--hang-timeout=1", "--no-python", "sh", "-c", wrapper, status=1)
@@ -120,6 +141,7 @@ def test_a_debugger(sandbox, backend):
     assert [rank["state"] for rank in seen["ranks"]] == ["paused", "waiting"]
     job.process.communicate(b"continue\n")
     assert_left_alone(job)
+    assert job.report["attempts"][0]["stood_s"] > 3
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -232,6 +232,59 @@ def barrier_in_finally():
         dist.barrier()
 
 
+def wrong_root():
+    start()
+    dist.broadcast(ones(), src=0 if RANK != 2 else 1)
+
+
+def wrong_members():
+    start()
+    step(dist.new_group([1, 2] if RANK == 2 else [0, 1, 2]))
+
+
+def wrong_splits():
+    """Gloo aborts rank 0, and the others are in their next call by then."""
+    start()
+    for number in range(5):
+        sends = [3, 1, 2] if (RANK, number) == (2, 3) else [2, 2, 2]
+        dist.all_to_all_single(ones((6, 4)), ones((6, 4)), [2, 2, 2], sends)
+
+
+def gathers_a_sharded_state_alone():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    start()
+    model = fully_shard(torch.nn.Linear(30, 30), mesh=dist.init_device_mesh("cpu", (3,)))
+    for _ in range(3):
+        model(ones((2, 30))).sum().backward()
+        if RANK == 0:
+            get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+
+
+def calls_a_library_from_a_thread():
+    """The main thread is elsewhere, and does not wait for that one."""
+    library = {"dist": dist}
+    exec(compile("def compute(): dist.barrier()", "/env/site-packages/metrics/sync.py", "exec"), library)
+
+    def log_metrics():
+        library["compute"]()
+
+    start()
+    if GUILTY:
+        threading.Thread(target=log_metrics).start()
+        stuck()
+
+
+def inits_again():
+    """Rank 0 is late, so the others find its old address in the store. They dial it, or wait to be dialled."""
+    while True:
+        start()
+        dist.destroy_process_group()
+        if RANK == 0:
+            burn(1)
+
+
 # deadlock
 
 
@@ -338,6 +391,22 @@ def idle_after_a_refused_call():
     step()
     if GUILTY:
         stuck()
+
+
+def idle_after_calls_with_arguments():
+    start()
+    dist.broadcast(ones(), src=1)
+    torch.compile(lambda tensor: dist.reduce(tensor + 1, dst=0), backend="eager")(ones())
+    dist.all_to_all_single(ones((3, 2)), ones((2 + 2 * RANK, 2)), [1, 2], [1 + RANK] * 2)
+    if GUILTY:
+        stuck()
+
+
+def misses_a_monitored_barrier():
+    start()
+    if RANK == 2:
+        stuck()
+    dist.monitored_barrier(timeout=timedelta(seconds=5))
 
 
 def receives_by_handle_from_one_of_two():

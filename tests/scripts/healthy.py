@@ -1,5 +1,6 @@
 """Jobs that look stuck for longer than --hang-timeout=2, and are not."""
 
+import asyncio
 import contextlib
 import ctypes
 import multiprocessing
@@ -68,6 +69,33 @@ def writes_slowly():
         for _ in range(int(PAUSE_S * 10)):
             rows.write(bytes(16_384))
             time.sleep(0.1)
+
+
+@on_rank_0
+def awaits_a_reply():
+    async def ask():
+        reader, writer = await asyncio.open_connection(sock=ours)
+        await reader.read()
+        writer.close()
+
+    ours, servers = socket.socketpair()
+    threading.Timer(PAUSE_S, servers.close).start()
+    asyncio.run(ask())
+
+
+def polls_for_what_a_peer_makes():
+    start()
+    if RANK == 0:
+        burn(PAUSE_S)
+        open("ready", "w").close()
+    elif RANK == 1:
+        wait_for_file("ready")
+
+
+@on_rank_0
+def prints_much():
+    for _ in range(1000):
+        print("." * 1000, flush=True)
 
 
 @on_rank_0

@@ -18,6 +18,9 @@ class Enter:
     never_ends: bool = False
     spins: bool = True  # On NCCL, as a rank does that waits for its GPU.
     recorded_as: str = ""  # A wrong operation that returns all the same, as it may on NCCL.
+    returns: bool = False  # At once, whatever the other members do.
+    entry: dict = field(default_factory=dict)  # More fields of its entry.
+    look: dict = field(default_factory=dict)  # More fields of the rank's looks meanwhile.
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Stay:
     phase: str = "TRAINING"
     call: str = ""  # The kind of call into torch.distributed that it stands in, such as "DESTROY".
     launched: int | None = None  # Its count of collectives, if CUDA graphs replay them.
+    look: dict = field(default_factory=dict)  # More fields of the rank's looks meanwhile.
+    stuck_on_storage: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,8 @@ class World:
         elif isinstance(step, Enter) and not worker.entered:
             worker.entered, worker.issued[step.group] = True, worker.issued.get(step.group, 0) + 1
             worker.entries.append((step, worker.issued[step.group]))
+        elif isinstance(step, Enter) and step.returns:
+            self._next(worker, now)
         elif isinstance(step, Enter):
             members = [self.workers[rank] for rank in self.groups[step.group]]
             if self.backend == "gloo" and any(each.death for each in members):
@@ -141,9 +148,11 @@ class World:
     def observe(self, rank, now, look_id=None):
         worker = self.workers[rank]
         step, death, age_s = worker.step, worker.death, now - worker.since
-        waiting = (isinstance(step, Enter) or _syncs_after_replay(step)) and age_s >= 1
+        in_call = "call" in getattr(step, "look", {})
+        waiting = (isinstance(step, Enter) or in_call or _syncs_after_replay(step)) and age_s >= 1
         beat = {"phase": "TRAINING", "collectives": len(worker.entries), "still_s": age_s, "seems_waiting": waiting}
         beat["phase"] = getattr(step, "phase", "TRAINING")
+        beat["in_debugger"] = getattr(step, "doing", "") == "DEBUGGING"
         facts = self.facts | {"heartbeat": beat | self.facts.get("heartbeat", {})}
         seen = pb.RankObservation(rank=rank, pid=1000 + rank, **facts)
         if death:
@@ -173,6 +182,8 @@ class World:
         if not isinstance(step, Stay):
             spins = self.backend == "nccl" and getattr(step, "spins", True)
             return pb.Activity(idle_s=0 if spins else age_s, cpu=spins, network_idle_s=age_s)
+        if step.stuck_on_storage:
+            return pb.Activity(disk=True, still_s=age_s, network_idle_s=age_s)
         idle_s = age_s % step.wakes_every_s
         working = step.working or idle_s >= step.wakes_every_s - 1
         return pb.Activity(
@@ -201,6 +212,7 @@ class World:
             look.blocked = pb.Look.YES if _syncs_after_replay(step) else look.blocked
             if kind := getattr(step, "call", ""):
                 look.call.MergeFrom(pb.Call(kind=kind, group="0"))
+        look.MergeFrom(pb.Look(**getattr(step, "look", {})))
         for name, members in self.groups.items():
             if worker.rank in members:
                 facts = {"issued": worker.issued.get(name, 0), "timeout_s": self.group_timeout_s, "creation": 1}
@@ -217,6 +229,7 @@ class World:
                 op=entry.recorded_as or entry.op,
                 inputs=inputs,
                 state="FINISHED",
+                **entry.entry,
             )
         if worker.entered and isinstance(step, Enter):
             look.collectives[-1].state = pb.Collective.RUNNING

@@ -38,6 +38,7 @@ STORIES = {
     "every rank stopped": (with_ranks(training(), state="STOPPED"), "in_trouble", False),
     "every rank blocked": (with_ranks(training(), collectives_per_s=0), "quiet", False),
     "every rank holds the GIL": (with_ranks(training(), state="SILENT"), "quiet", False),
+    "a reported stall": (training(longest_wait_s=70, stalled_s=70), "stalled", False),
     "a stall": (training(longest_wait_s=5), "quiet", False),
     "no rate yet": (with_ranks(training(updated_at=STARTED_AT + 101), collectives_per_s=0), "training", True),
     "a node lost": (with_ranks(training(), [3], state="UNREACHABLE"), "in_trouble", False),

@@ -14,6 +14,8 @@ tests:
       - {series: 'nccl_supervisor_condition{job_name="held",condition="held"}', values: 1x30}
       - {series: 'nccl_supervisor_condition{job_name="saving",condition="quiet"}', values: 1x25 0x5}
       - {series: 'nccl_supervisor_condition{job_name="blocked",condition="quiet"}', values: 1x35}
+      - {series: 'nccl_supervisor_condition{job_name="no-storage",condition="stalled"}', values: 0x15 1x15}
+      - {series: 'nccl_supervisor_condition{job_name="hiccup",condition="stalled"}', values: 0x19 1 0x10}
       - {series: 'nccl_supervisor_training{job_name="held"}', values: 0x30}
       - {series: 'nccl_supervisor_training{job_name="saving"}', values: 0x25 1x5}
       - {series: 'nccl_supervisor_training{job_name="dead"}', values: 0x30}
@@ -35,6 +37,11 @@ tests:
         exp_alerts:
           - exp_labels: {job_name: slow, severity: warning}
             exp_annotations: {summary: "Job slow has not trained for 15 minutes. `supervisor status` says why."}
+      - alertname: TrainingJobStalled
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {job_name: no-storage, condition: stalled, severity: critical}
+            exp_annotations: {summary: "Every rank of job no-storage is idle or blocked. `supervisor status` gives the line."}
       - {alertname: TrainingJobQuiet, eval_time: 25m, exp_alerts: []}
       - alertname: TrainingJobQuiet
         eval_time: 31m

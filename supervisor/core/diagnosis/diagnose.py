@@ -22,7 +22,9 @@ from nccl_supervisor.supervisor.core.rules import (
     mismatch,
     network,
     node,
+    set_up,
     stall,
+    standstill,
     teardown,
 )
 
@@ -35,6 +37,7 @@ class Diagnosis:
     waits: Waits
     verdict: Verdict | None
     countdowns: list[Countdown] = field(default_factory=list)
+    awaited_rank_works: bool = False
 
 
 def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
@@ -42,6 +45,7 @@ def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
     if snapshot.failed:
         return Diagnosis(snapshot, waits, _explain_failure(snapshot, waits, limits))
     findings: list[Finding | None] = [
+        set_up.find_unequal_members(snapshot, waits, look_back=False),
         mismatch.find(snapshot, waits, look_back=False),
         early_exit.find(snapshot, waits),
         deadlock.find(snapshot, waits),
@@ -49,15 +53,25 @@ def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
         *hang.find(snapshot, waits, limits),
         *network.find(snapshot, waits, limits),
         teardown.find(snapshot, waits, limits),
-        stall.find(snapshot, waits, limits),
     ]
+    if not any(isinstance(finding, Countdown) for finding in findings):
+        findings.append(standstill.find(snapshot, waits, limits))
+    findings.append(stall.find(snapshot, waits, limits))
     verdicts = [finding for finding in findings if isinstance(finding, Verdict)]
     verdict = None
     # A mismatch or deadlock whose minority is still open waits for the other members, until their time is up.
     if any(each.proved for each in verdicts):
-        verdict = mismatch.find(snapshot, waits, look_back=True) or verdicts[0]
+        verdict = _earlier_mismatch(snapshot, waits) or verdicts[0]
     countdowns = [finding for finding in findings if isinstance(finding, Countdown)]
-    return Diagnosis(snapshot, waits, verdict, _with_one_time_left(snapshot, waits, countdowns))
+    works = hang.working_rank(snapshot, waits, limits) is not None
+    return Diagnosis(snapshot, waits, verdict, _with_one_time_left(snapshot, waits, countdowns), works)
+
+
+def _earlier_mismatch(snapshot: Snapshot, waits: Waits) -> Verdict | None:
+    """Once the attempt is lost, whatever the ranks disagreed on is the likeliest cause."""
+    return set_up.find_unequal_members(snapshot, waits, look_back=True) or mismatch.find(
+        snapshot, waits, look_back=True
+    )
 
 
 def _with_one_time_left(snapshot: Snapshot, waits: Waits, countdowns: list[Countdown]) -> list[Countdown]:
@@ -87,7 +101,7 @@ def _torch_timeouts(snapshot: Snapshot, waits: Waits) -> Iterator[float]:
 def _explain_failure(snapshot: Snapshot, waits: Waits, limits: Limits) -> Verdict:
     timed_out = any(view.timed_out for view in snapshot.ranks.values())
     return (
-        mismatch.find(snapshot, waits, look_back=True)
+        _earlier_mismatch(snapshot, waits)
         or crash.find(snapshot, certain=True)
         or early_exit.find(snapshot, waits)
         or hang.after_timeout(snapshot, waits, limits)
@@ -95,6 +109,7 @@ def _explain_failure(snapshot: Snapshot, waits: Waits, limits: Limits) -> Verdic
         or (deadlock.verdict(snapshot, waits) if waits.cycle and timed_out else None)
         or node.after_error(snapshot)
         or early_exit.find_by_elimination(snapshot)
+        or set_up.after_refusal(snapshot)
         or network.after_error(snapshot, waits)
         or Verdict(Incident.UNKNOWN, [], Unexplained(), proved=False)
     )

@@ -26,6 +26,11 @@ class Limits:
         """An idle rank's timeout is not known until its line is."""
         return self.hang_timeout_s is None and self.last_hang is not None
 
+    @property
+    def report_s(self) -> float:
+        """After this we report what may be a hang, and may as well be meant."""
+        return DEFAULT_HANG_TIMEOUT_S if self.hang_timeout_s is None else self.hang_timeout_s
+
     def busy_s(self, group_timeout_s: float) -> float:
         if self.busy_timeout_s is not None:
             return self.busy_timeout_s

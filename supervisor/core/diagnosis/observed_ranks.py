@@ -34,6 +34,8 @@ class ObservedRanks:
         self.keeping_changed = False  # The reader resets it.
         self.saved_at: float | None = None  # When any rank last began to write a checkpoint.
         self.held_until = -math.inf
+        self.awaited_worked_at = -math.inf  # When a rank that others waited for was last seen at work.
+        self.in_debugger: set[int] = set()  # By their heartbeats.
         self._serials: dict[int, int] = {}
         self._look_serials: dict[int, int] = {}
         self._ended_at: dict[int, float] = {}
@@ -74,6 +76,7 @@ class ObservedRanks:
     def lose(self, place: int, now: float) -> None:
         self.lost_at.setdefault(place, now)
         self.waiting.difference_update(self.layout.ranks_of(place))
+        self.in_debugger.difference_update(self.layout.ranks_of(place))
         self.changed = True
 
     def regain(self, place: int, name: str) -> None:
@@ -118,7 +121,7 @@ class ObservedRanks:
                 timed_s=min(now - untimed_at, since_hold_s),
                 lost_s=now - self.lost_at[self.layout.places[rank]] if lost else None,
             )
-        return Snapshot(views, failed=bool(self.failed), ras=ras)
+        return Snapshot(views, failed=bool(self.failed), ras=ras, since_awaited_work_s=now - self.awaited_worked_at)
 
     def _take(self, rank: int, seen: RankObservation, look: Look | None, now: float) -> None:
         before, self.seen[rank] = self.seen[rank], seen
@@ -134,6 +137,7 @@ class ObservedRanks:
         if _is_paused(seen, look):
             self._untimed_at[rank] = now
         _set_member(self.waiting, rank, heartbeat.seems_waiting and not seen.silent)
+        _set_member(self.in_debugger, rank, heartbeat.in_debugger and not seen.silent and not seen.HasField("exit"))
         if seen.signalled:
             self.signalled.add(rank)
         if heartbeat.watchdog_error:

@@ -71,6 +71,53 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """What one rank of an all-to-all sends to another, and what that one expects, in elements."""
+
+    sender: int
+    receiver: int
+    sent: int
+    expected: int | None  # None if Gloo aborted the receiver, which then leaves no record.
+
+
+@dataclass(frozen=True)
+class UnequalSplits:
+    """Members of a group disagree on how much goes from one to another in an all-to-all."""
+
+    group: Group
+    members: frozenset[int]
+    entry: Collective  # As one of the senders recorded it.
+    transfers: Sequence[Transfer]  # The first is the one that the verdict names.
+    sender_known: bool  # If not, they all go to one aborted rank, and any of them may be the wrong one.
+
+
+@dataclass(frozen=True)
+class UnequalMembers:
+    """Ranks made one group with different lists of members."""
+
+    name: str
+    sides: Sequence[tuple[frozenset[int], Sequence[int]]]  # Each list with the ranks that gave it, the largest first.
+
+
+@dataclass(frozen=True)
+class SetUpRefused:
+    """Ranks dialled a peer while they set up a group, and nothing listened at its address."""
+
+    first: int
+    victims: Sequence[int]
+    again: bool  # They had had a default group before.
+
+
+@dataclass(frozen=True)
+class Standstill:
+    """Ranks wait and none moves, and no rule can say for whom."""
+
+    waiters: Sequence[int]
+    waited_s: float
+    unheard: Sequence[int]  # Ranks that did not say where they are.
+
+
+@dataclass(frozen=True)
 class Deadlock:
     """Ranks wait for each other in a cycle."""
 
@@ -93,6 +140,16 @@ class Awaited:
 
     wait: Wait
     first: int  # The one whose time runs out first.
+    working: int | None = None  # An awaited rank that works, and for whose work an idle one may be waiting.
+
+
+@dataclass(frozen=True)
+class HeldUpFromOutside:
+    """Awaited ranks poll for something, or cannot write their output. Either may end by itself."""
+
+    wait: Wait
+    first: int
+    left_s: float  # Until we act.
 
 
 class TeardownStage(enum.Enum):
@@ -126,6 +183,7 @@ class CollectiveStuck:
     wait: Wait
     waited_s: float
     link_may_retry: bool  # InfiniBand's retries have not run out.
+    inits_again: bool = False  # It is an init after a destroy, in which ranks may go by each other's old addresses.
 
 
 @dataclass(frozen=True)
@@ -177,9 +235,10 @@ class AllNodesLost:
 
 @dataclass(frozen=True)
 class Stall:
-    """Every rank is idle, and none waits for another."""
+    """Every rank is idle or blocked, and none waits for another."""
 
     idle_s: float
+    timeout_s: float | None  # The job's --stall-timeout.
 
 
 @dataclass(frozen=True)
@@ -264,6 +323,11 @@ Reason = (
     | LeftAndPeersFailed
     | RaisedAndLeft
     | Mismatch
+    | UnequalSplits
+    | UnequalMembers
+    | SetUpRefused
+    | Standstill
+    | HeldUpFromOutside
     | Deadlock
     | Hang
     | StuckInTeardown
@@ -283,4 +347,6 @@ Reason = (
     | Slowdown
     | Unexplained
 )
-CountdownReason = Awaited | Deadlock | StuckInTeardown | SilentAfterTraining | CollectiveStuck | NodeLost | Stall
+CountdownReason = (
+    Awaited | Deadlock | StuckInTeardown | SilentAfterTraining | CollectiveStuck | NodeLost | Stall | Standstill
+)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterable
 
 from nccl_supervisor.supervisor.core.diagnosis.diagnose import Diagnosis
+from nccl_supervisor.supervisor.core.diagnosis.reasons import Standstill
 from nccl_supervisor.supervisor.core.layout import Layout
 
 SAMPLE_NODES = 16
@@ -42,13 +43,14 @@ class Sampler:
 
     def learn(self, diagnosis: Diagnosis, now: float) -> None:
         waits = diagnosis.waits
-        explained = not waits.all or diagnosis.countdowns or diagnosis.verdict
+        countdowns = [each for each in diagnosis.countdowns if not isinstance(each.reason, Standstill)]
+        explained = not waits.all or countdowns or diagnosis.verdict
         self._unexplained = 0 if explained else self._unexplained + 1
-        self._explained_since = min(self._explained_since, now) if diagnosis.countdowns else math.inf
+        self._explained_since = min(self._explained_since, now) if countdowns else math.inf
         at_the_end = [wait for wait in waits.all if wait.awaited - waits.of.keys()][:SAMPLE_NODES]
         ends = [rank for wait in at_the_end for rank in sorted(wait.awaited - waits.of.keys())]
         self._involved = self._some(ends) | self._some(wait.waiters[0] for wait in at_the_end)
-        if (diagnosis.verdict or diagnosis.countdowns) and not at_the_end:
+        if (diagnosis.verdict or countdowns) and not at_the_end:
             self._involved = set(self._all)  # A mismatch, a deadlock or the network: every rank's look is needed.
 
     def _some(self, ranks: Iterable[int]) -> set[int]:

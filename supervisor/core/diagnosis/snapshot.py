@@ -114,6 +114,11 @@ class RankView:
         activity = self.seen.activity
         return 0.0 if activity.cpu or activity.disk or activity.network else activity.idle_s
 
+    @property
+    def limit_s(self) -> float | None:
+        """The timeout that the script has given to the wait that it stands in. 0 if its length is unknown."""
+        return self.look.limit_s if self.look and self.look.HasField("limit_s") else None
+
     def counted_s(self, age_s: float) -> float:
         """The part of an age that counts toward a timeout. While none runs it is -inf, which leaves infinite time."""
         return min(age_s, self.timed_s) if self.timed_s else -math.inf
@@ -182,6 +187,7 @@ class Snapshot:
     ranks: Mapping[int, RankView]
     failed: bool = False  # A rank has died or raised, so the attempt is over whatever the cause.
     ras: RasView | None = None
+    since_awaited_work_s: float = math.inf  # Since an earlier snapshot showed an awaited rank at work.
 
     @property
     def alive(self) -> list[RankView]:

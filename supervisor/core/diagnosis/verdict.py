@@ -36,6 +36,7 @@ class Countdown:
     waited_s: float  # The true age of the wait, with any time in which no timeout ran.
     time_left: TimeLeft
     torch_left_s: float = math.inf  # Until PyTorch's own timeout fails a rank that waits.
+    noted: Verdict | None = None  # To report now, while the wait goes on.
 
     @property
     def left_s(self) -> float:

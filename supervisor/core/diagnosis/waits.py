@@ -25,6 +25,8 @@ from nccl_supervisor.supervisor.core.diagnosis.snapshot import (
 
 # A rank that has stood still for less may only be passing through.
 SETTLED_S = 0.9
+# A collective that the Flight Recorder does not hold.
+_UNRECORDED = "monitored_barrier"
 
 
 @dataclass(frozen=True)
@@ -133,6 +135,9 @@ class Waits:
         if call and call.kind in (Call.INIT, Call.NEW_GROUP):
             among = self._members(call)
             yield (call.kind, call.group, among), Wait(among, call=call)
+        elif call and call.name == _UNRECORDED and call.members:
+            among = self._members(call)
+            yield (call.name, call.group, among), Wait(among, call=call, group=self._group_of(view, call))
         elif call and call.kind in (Call.SEND, Call.RECV) and call.HasField("peer") and not _has_p2p(unfinished):
             yield view.rank, Wait(frozenset({view.rank, call.peer}), call=call, group=self._group_of(view, call))
         elif entries := self._entries(view):
@@ -271,6 +276,8 @@ def _has_arrived(view: RankView, wait: Wait, waiter: RankView) -> bool:
             return view.creation(DEFAULT_GROUP) > waiter.creation(DEFAULT_GROUP) - waiter.has_live_group(DEFAULT_GROUP)
         if call.kind == Call.NEW_GROUP:
             return view.creation(call.group) > waiter.creation(call.group) or view.has_live_group(call.group)
+        if call.name == _UNRECORDED:
+            return view.call is not None and (view.call.name, view.call.group) == (call.name, call.group)
         return _answers(view, waiter.rank, sending=call.kind == Call.RECV)
     if is_p2p(entry):
         needs = [(True, entry.receives_from), (False, entry.sends_to)]

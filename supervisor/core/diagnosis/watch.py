@@ -8,6 +8,7 @@ Looks cost the workers something, so a healthy attempt gets none. Otherwise they
   cause, so an unproved verdict waits for them a little.
 - A verdict that NCCL's RAS service matters to waits for its answer, and is then found again.
 - Now and then a light round is made a deep one, to learn the line of a silent rank: see `stack_dumps`.
+- While no group moves and nobody waits, a few light rounds now and then: see `stall_probes`.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from nccl_supervisor.supervisor.core.diagnosis.ras import RasQuestions
 from nccl_supervisor.supervisor.core.diagnosis.sampling import Sampler
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.stack_dumps import StackDumps
+from nccl_supervisor.supervisor.core.diagnosis.stall_probes import StallProbes
 from nccl_supervisor.supervisor.core.diagnosis.straggler import StragglerWatch
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Notice, Verdict
 from nccl_supervisor.supervisor.core.job.timeline import Onset
@@ -61,6 +63,7 @@ class Step:
     ask_ras: int | None = None  # The place of the node to ask.
     verdict: Verdict | None = None  # To act on.
     straggler: Verdict | None = None
+    noted: list[Verdict] = field(default_factory=list)  # To report, at every round for as long as they hold.
     notices: list[Notice] = field(default_factory=list)
 
 
@@ -84,6 +87,7 @@ class Watch:
         self._logged: set[Hashable] = set()
         self._stragglers = StragglerWatch()
         self._dumps = StackDumps()
+        self._probes = StallProbes(limits)
         self._ras = RasQuestions()
         self._verdict_awaits_ras = False
         self._next_scan_at = 0.0
@@ -167,7 +171,12 @@ class Watch:
         elif self._round and (not self._round.unanswered or now >= self._round.deadline):
             self._conclude(step, now, self._round)
         if self._round is None and not step.verdict and not self._verdict_awaits_ras and now >= self._next_look_at:
-            if self._wanted or self.observed.waiting or self._needs_every_rank():
+            if (
+                self._wanted
+                or self.observed.waiting
+                or self._needs_every_rank()
+                or self._probes.is_due(self.observed, now)
+            ):
                 overdue = now >= self._verdict_due_at
                 self._begin_round(step, now, deep=overdue or bool(self._wanted and self._wanted.deep), evidence=overdue)
             else:
@@ -199,7 +208,7 @@ class Watch:
     def _begin_round(self, step: Step, now: float, *, deep: bool, evidence: bool = False) -> None:
         ranks = self.observed
         places = self._sampler.choose(ranks.waiting, ranks.running, now, failed=ranks.failed)
-        if self._needs_every_rank():
+        if self._needs_every_rank() or (self._probes.found_blocked and not ranks.waiting and not ranks.failed):
             places = set(range(ranks.layout.nodes))
         places -= ranks.lost_at.keys()
         looked_at = (
@@ -218,6 +227,9 @@ class Watch:
         diagnosis = self._diagnose(now)
         self._sampler.learn(diagnosis, now)
         self._dumps.learn(diagnosis, now)
+        self._probes.learn(diagnosis, now)
+        if diagnosis.awaited_rank_works:
+            self.observed.awaited_worked_at = now
         countdowns = diagnosis.countdowns
         # The round that should find a timeout run out comes when it does, not at the next full second.
         soonest_s = min((countdown.left_s for countdown in countdowns), default=math.inf)
@@ -226,7 +238,9 @@ class Watch:
         if diagnosis.verdict is None:
             for countdown in countdowns:
                 key = countdown.key, countdown.time_left.is_running  # After a hold, the log owes the time left.
-                if countdown.waited_s >= LOG_WAITS_AFTER_S and key not in self._logged:
+                if countdown.noted:
+                    step.noted.append(countdown.noted)
+                elif countdown.waited_s >= LOG_WAITS_AFTER_S and key not in self._logged:
                     self._logged.add(key)
                     step.notices.append(countdown)
             if trouble := self._ras.new_trouble():

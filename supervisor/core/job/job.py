@@ -9,7 +9,7 @@ import math
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.job_state_pb2 import KeptPast
-from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.events import Action, Event, Heard, LookWanted, Lost, Ordered, RefusedError
 from nccl_supervisor.supervisor.core.job import admission, budget, phases, plans, reporting
@@ -143,6 +143,8 @@ class Job:
         if diagnosis and (countdowns := diagnosis.countdowns):
             report.waits.extend(countdown_text(each, diagnosis.snapshot) for each in countdowns[:_MAX_WAITS_SHOWN])
             report.longest_wait_s = max(countdown.waited_s for countdown in countdowns)
+            stalls = (each.waited_s for each in countdowns if each.noted and each.noted.kind == Incident.STALL)
+            report.stalled_s = max(stalls, default=0.0)
         if phase == phases.ENDED:
             plan = life.state.plan
             report.exit_status, report.ending = plan.exit_status, plan.text

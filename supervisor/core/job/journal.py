@@ -51,6 +51,12 @@ class Journal:
     def has_noted(self, verdict: Verdict, attempt: int) -> bool:
         return (attempt, verdict.kind, tuple(verdict.ranks)) in map(_fault, self.incidents)
 
+    def stall_like(self, verdict: Verdict, watch: Watch, attempt: int, now: float) -> Incident | None:
+        """A stall that this attempt has had before, at the same lines."""
+        lines = describe(verdict, watch.snapshot(now)).details
+        stalls = (each for each in self.incidents if (each.attempt, each.kind) == (attempt, Incident.STALL))
+        return next((each for each in stalls if each.details[: len(lines)] == lines), None)
+
     def fault_of(self, attempt: int) -> Incident | None:
         """The incident that ended this attempt."""
         return next((each for each in reversed(self.incidents) if _fault(each) == attempt), None)

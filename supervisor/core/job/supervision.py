@@ -6,9 +6,10 @@ import itertools
 
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.checks_pb2 import Question
+from nccl_supervisor.proto.v1.observation_pb2 import Ending
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
-from nccl_supervisor.supervisor.core.diagnosis.reasons import AllNodesLost, NodeGaveUp, Slowdown
+from nccl_supervisor.supervisor.core.diagnosis.reasons import AllNodesLost, NodeGaveUp, Slowdown, Stall
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job import phases, plans, silent_faults
@@ -24,6 +25,7 @@ from nccl_supervisor.supervisor.core.wording.silent_faults import slower_everywh
 from nccl_supervisor.supervisor.core.wording.verdicts import notice_text
 
 _RANKS_SWEPT_PER_S = 40_000
+_DEBUGGER_SHOWS_S = 1.0
 
 
 class Supervision:
@@ -62,6 +64,10 @@ class Supervision:
             life.out.say(notice_text(notice, watch.snapshot(now)))
         if step.straggler:
             life.record(step.straggler, Incident.NOTED, now)
+        for noted in step.noted:
+            self._note(noted, watch, now)
+        if ranks.in_debugger:
+            life.journal.timeline.note_standstill(now - _DEBUGGER_SHOWS_S, now)
         if verdict := step.verdict or self._check(watch, now):
             self._policy.act_on(verdict, watch, now)
         elif not ranks.running and not ranks.failed:
@@ -103,6 +109,19 @@ class Supervision:
             own.MergeFrom(Question(**{kind: getattr(question, kind)}))
             self._life.out.send([self._life.roster.members[place]], pb.SupervisorMessage(question=own))
 
+    def _note(self, verdict: Verdict, watch: Watch, now: float) -> None:
+        """A stall is reported once for each set of lines, and its incident gathers the time of every recurrence."""
+        life, journal = self._life, self._life.journal
+        if not isinstance(verdict.reason, Stall):
+            life.record(verdict, Incident.NOTED, now)
+            return
+        attempt, since = life.state.attempt, now - verdict.reason.idle_s
+        incident = journal.timeline.stall_since(since) or journal.stall_like(verdict, watch, attempt, now)
+        if incident is None:
+            life.out.announce(journal.open(verdict, Incident.NOTED, watch, attempt, life.state.restarts, now))
+            incident = journal.incidents[-1]
+        journal.timeline.note_standstill(since, now, incident)
+
     def _sweep(self, ranks: ObservedRanks, now: float) -> None:
         """Takes every rank, so a large job does it less often."""
         life = self._life
@@ -124,7 +143,7 @@ class Supervision:
         plan.may_be_unfinished = signalled_exit.may_be_unfinished(snapshot)
         if signalled:
             life.record(signalled, Incident.NOTED, now)
-        elif careless := [rank for rank, look in watch.observed.looks.items() if look.ending.left_groups_open]:
+        elif careless := [rank for rank, look in watch.observed.looks.items() if _owes_a_destroy(look.ending)]:
             life.out.say(job_log.groups_left_open(careless))
         if clash := mismatch.find_in_last_words(snapshot):
             life.record(clash, Incident.NOTED, now)
@@ -151,3 +170,7 @@ class Supervision:
                 life.out.say(job_log.spares_hold_back(life.spec))
         if lost_s >= max(life.spec.node_timeout_s, self._policy.spares_wait_s() if life.roster.connected else 0.0):
             life.give_up_members(plans.all_nodes_lost(), now)
+
+
+def _owes_a_destroy(ending: Ending) -> bool:
+    return ending.left_groups_open and not ending.framework_has_groups

@@ -19,6 +19,15 @@ class Onset:
     detected_at: float  # When the gathering of evidence began.
 
 
+@dataclass
+class _Standstill:
+    """The latest stretch of an attempt that went to a stall or a debugger, as far as it has been counted."""
+
+    since: float
+    until: float
+    incident: Incident | None = None
+
+
 class Timeline:
     """The attempts' spans in Unix time, and the incident whose lost time is still growing."""
 
@@ -31,6 +40,7 @@ class Timeline:
         self._dropped_training_s = 0.0  # Of the spans that there was no room for.
         self._ended_at: float | None = None
         self._began_at = self._phase_since = now
+        self._standstill = _Standstill(now, now)  # What came before is an earlier supervisor's to count.
 
     def attempt_age_s(self, now: float) -> float:
         return now + self.unix_offset - self._spans[-1].started_at
@@ -90,11 +100,24 @@ class Timeline:
         """How long the attempt that has just ended trained after that moment, or in all."""
         span = self._spans[-1]
         since = span.training_at if saved_at is None else max(span.training_at, saved_at + self.unix_offset)
-        return max(span.ended_at - since, 0.0) if span.HasField("training_at") else 0.0
+        return max(min(span.ended_at - since, _training_s([span], 0.0)), 0.0)
+
+    def stall_since(self, at: float) -> Incident | None:
+        """The incident of a stall that was still going on at that moment."""
+        return self._standstill.incident if at < self._standstill.until else None
+
+    def note_standstill(self, since: float, now: float, incident: Incident | None = None) -> None:
+        """The attempt has not trained in this time. It may overlap with that of the last call."""
+        if since > self._standstill.until or incident is not self._standstill.incident:
+            since = max(since, self._standstill.until)
+            self._standstill = _Standstill(since, since, incident)
+        self._count_standstill(now)
 
     def end_attempt(self, at: float) -> None:
         at, self.all_lost_at = at if self.all_lost_at is None else min(at, self.all_lost_at), None
         if self._spans and not (span := self._spans[-1]).HasField("ended_at"):
+            if at < self._standstill.until:  # The rest of it belongs to the fault.
+                self._count_standstill(max(at, self._standstill.since))
             span.ended_at = max(at + self.unix_offset, span.training_at, span.started_at)
 
     def reopen_attempt(self) -> None:
@@ -134,6 +157,14 @@ class Timeline:
         report.probably_repeated_s = sum(incident.probably_repeated_s for incident in incidents)
         _add_gpu_hours(report)
 
+    def _count_standstill(self, until: float) -> None:
+        stood, span = self._standstill, self._spans[-1]
+        seconds, stood.until = until - stood.until, until
+        if span.HasField("training_at"):
+            span.stood_s = max(span.stood_s + seconds, 0.0)
+        if stood.incident and not self.incident:  # Until the job trains again, the last fault has all the time.
+            stood.incident.lost_s = max(stood.incident.lost_s + seconds, 0.0)
+
     def _close_incident(self, at: float) -> None:
         if self.incident:
             self.incident.lost_s, self.incident = at - self._began_at + self.incident.resumption.repeated_s, None
@@ -159,4 +190,4 @@ def _repeated_s(incidents: Iterable[Incident]) -> float:
 
 def _training_s(spans: Iterable[AttemptSpan], until: float) -> float:
     trained = (span for span in spans if span.HasField("training_at"))
-    return sum(max((span.ended_at or until) - span.training_at, 0.0) for span in trained)
+    return sum(max((span.ended_at or until) - span.training_at - span.stood_s, 0.0) for span in trained)

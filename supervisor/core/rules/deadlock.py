@@ -64,6 +64,8 @@ def _is_surely_blocked(view: RankView, own: list[Wait]) -> bool:
         return True
     if view.look is None or view.look.blocked != Look.YES or not all(wait.exact and not wait.ras for wait in own):
         return False
+    if view.limit_s is not None:
+        return False  # The script may catch that timeout and go on.
     if any(backend == "nccl" for backend, _ in view.groups):
         return True  # Waiting on a GPU spins a core, so activity says nothing.
     # On Gloo a long isend, or a long backward pass, looks like a wait but is not quiet.

@@ -8,19 +8,23 @@ import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, Group, Look
+from nccl_supervisor.proto.v1.observation_pb2 import Collective, Error, Frame, Group, Look, Stack
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis.reasons import Mismatch, Side
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot, is_p2p, members
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.waits import Waits
-from nccl_supervisor.supervisor.core.rules import crash
+from nccl_supervisor.supervisor.core.rules import crash, splits
 
 # Gather, scatter and all-to-all differ from rank to rank by right.
 _SAME_SIZE_EVERYWHERE = {"all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter"}
 _DTYPE_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2}
 _LOOK_BACK = 32
+_MAX_SPLITS = 128  # Workers send none for a larger group.
 _COLLECTIVE_CODE = re.compile(r"/torch/(distributed|autograd|nn/parallel)/")
+_HANDLE_WAIT = re.compile(r"\.wait\(|wait_tensor")
+# The frames between a functional collective, as DTensor and torch.compile issue them, and its wait in C++.
+_DISPATCH_CODE = re.compile(r"/torch/(_ops\.py|_library/|_compile\.py|_dynamo/eval_frame\.py)")
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,34 @@ def _first_disagreement(snapshot: Snapshot, places: list[_Place], look_back: int
     for place in places:
         views = [snapshot.ranks[rank] for rank in sorted(place.members)]
         for seq in range(max(place.seq - look_back, 1), place.seq + 1):
-            if verdict := _compare(snapshot, views, place, seq):
+            verdict = _compare_splits(snapshot, views, place, seq, lost=bool(look_back))
+            if verdict := verdict or _compare(snapshot, views, place, seq):
                 return verdict
     return None
+
+
+def _compare_splits(
+    snapshot: Snapshot, views: list[RankView], place: _Place, seq: int, *, lost: bool
+) -> Verdict | None:
+    """`lost` says that the attempt is over whatever we find."""
+    group, among = place.group, place.members
+    entries = (
+        {view.rank: entry for view in views if (entry := _entry(view, group, seq))} if len(views) <= _MAX_SPLITS else {}
+    )
+    if not entries or not all(entry.op == "all_to_all" for entry in entries.values()):
+        return None
+    entry, wrong = next(iter(entries.values())), splits.between_ranks(among, entries)
+    # The peers of an aborted rank may have got through that call, but not through the next.
+    aborted = [view.rank for view in views if _was_aborted_by_gloo(view)] if seq >= place.seq - 1 else []
+    if aborted:
+        sent, suspects = splits.to_aborted(snapshot, among, entries, aborted[0], wrong)
+        if len(suspects) == 1 or (len(among) == 2 and seq == place.seq and (suspects := sent)):
+            return splits.verdict(group, among, entry, [*suspects, *wrong])
+        if sent and not wrong and seq == place.seq:
+            return splits.verdict(group, among, entry, sent, sender_known=False)
+    # Gloo lets a short message through, so a job that waits for a late rank may well go on.
+    harmless = group.backend == "gloo" and all(each.sent < (each.expected or 0) for each in wrong)
+    return splits.verdict(group, among, entry, wrong) if wrong and (lost or not harmless) else None
 
 
 def _compare(snapshot: Snapshot, views: list[RankView], place: _Place, seq: int) -> Verdict | None:
@@ -126,6 +155,10 @@ def _sides(entries: dict[int, Collective]) -> list[Side]:
         dtypes = frozenset(tensor.dtype for tensor in entry.inputs)
         key = (elements, dtypes) if by_size else entry.op.removesuffix("_coalesced")
         agreeing.setdefault(key, []).append(rank)
+    if len(agreeing) == 1 and len({entry.root for entry in entries.values() if entry.HasField("root")}) > 1:
+        agreeing = {}
+        for rank in (rank for rank, entry in entries.items() if entry.HasField("root")):
+            agreeing.setdefault(entries[rank].root, []).append(rank)
     return [Side(entries[ranks[0]], ranks) for ranks in agreeing.values()]
 
 
@@ -134,8 +167,13 @@ def _was_aborted_by_gloo(view: RankView) -> bool:
     seen = view.seen
     if seen.exit.status != -signal.SIGABRT or not seen.died_in_native_thread or seen.heartbeat.error_handling:
         return False
-    innermost = seen.dumped_stacks[0].frames[:1] if seen.dumped_stacks else []
-    return any(_COLLECTIVE_CODE.search(frame.file) or ".wait(" in frame.source for frame in innermost)
+    main, *others = [_innermost(stack) for stack in seen.dumped_stacks] or [Frame()]
+    in_side_call = any(frame.file.endswith("/distributed_c10d.py") for frame in others)
+    return in_side_call or bool(_COLLECTIVE_CODE.search(main.file) or _HANDLE_WAIT.search(main.source))
+
+
+def _innermost(stack: Stack) -> Frame:
+    return next((frame for frame in stack.frames if not _DISPATCH_CODE.search(frame.file)), Frame())
 
 
 def _add_aborted(sides: list[Side], ranks: list[int]) -> None:

@@ -11,6 +11,7 @@ from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapsho
 from nccl_supervisor.supervisor.core.diagnosis.time_left import idle_or_busy
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Finding, Verdict
 from nccl_supervisor.supervisor.core.diagnosis.waits import Wait, Waits
+from nccl_supervisor.supervisor.core.rules import set_up
 
 
 def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Iterator[Finding]:
@@ -25,18 +26,20 @@ def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Iterator[Finding]:
         waited_s = min(age_s for _, age_s in ages)
         # If InfiniBand's retries run out, NCCL fails, and we act on that at once.
         retry_s = max(snapshot.ranks[rank].seen.link_retry_s for rank in wait.members)
+        again = all(map(set_up.inits_again, views))
         left = idle_or_busy(
             min(view.counted_s(age_s) for view, age_s in ages),
-            _idle_s(snapshot, waits, wait),
+            _idle_s(snapshot, waits, wait, inits_again=again),
             None,
             idle_limit_s=max(limits.idle_s(wait.timeout_s, None), retry_s),
             busy_limit_s=limits.busy_s(wait.timeout_s),
         )
-        reason = CollectiveStuck(wait, waited_s, link_may_retry=waited_s < retry_s)
+        reason = CollectiveStuck(wait, waited_s, link_may_retry=waited_s < retry_s, inits_again=again)
         if left.seconds > 0:
             yield Countdown(line_key(views[0].site), [], reason, waited_s, left)
         else:
-            yield Verdict(Incident.NETWORK, [], reason)
+            # The links have carried a group before. Now each rank waits for the other to dial.
+            yield Verdict(Incident.DEADLOCK if again else Incident.NETWORK, [], reason)
 
 
 def after_error(snapshot: Snapshot, waits: Waits) -> Verdict | None:
@@ -51,14 +54,20 @@ def after_error(snapshot: Snapshot, waits: Waits) -> Verdict | None:
 
 
 def _is_held_up_elsewhere(wait: Wait, waits: Waits) -> bool:
-    return any(other.awaited for rank in wait.members for other in waits.of.get(rank, ()))
+    """A member that is through this collective, and only waits for ranks that are stuck, holds nobody up."""
+    waiters = set(wait.waiters)
+    for other in {other for rank in wait.members for other in waits.of.get(rank, ()) if other.awaited}:
+        if not waiters.isdisjoint(other.waiters) or not waits.of.keys() >= other.awaited or waits.cycle:
+            return True
+    return False
 
 
-def _idle_s(snapshot: Snapshot, waits: Waits, wait: Wait) -> float | None:
+def _idle_s(snapshot: Snapshot, waits: Waits, wait: Wait, *, inits_again: bool) -> float | None:
     """How long the collective has shown no sign of progress. None if that is not measured yet."""
     views = [snapshot.ranks[rank] for rank in wait.waiters]
     # Set-up is slow in a large job, and bytes on the move mean a slow link rather than a dead one.
-    if wait.is_setup or any(view.seen.activity.network for view in views):
+    on_gloo_again = inits_again and all(backend == "gloo" for backend, _ in views[0].groups)
+    if (wait.is_setup and not on_gloo_again) or any(view.seen.activity.network for view in views):
         return 0.0
     # A member that works on is not held up by any link. The recorder may show a call of its that never began.
     if any(snapshot.ranks[rank].seen.activity.cpu for rank in wait.members.difference(waits.of)):

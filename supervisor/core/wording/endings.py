@@ -20,6 +20,8 @@ _ENDINGS = {
 _NOTED = {
     Incident.EXIT: "every rank has ended with status 0, so the job ends, though training may be unfinished",
     Incident.STRAGGLER: "training goes on",
+    Incident.HANG: "nothing was stopped",
+    Incident.STALL: "nothing was stopped, and the time counts as lost",
     Incident.NODE: "it takes no part in the next attempt",
     Incident.MISMATCH: "it returned without an error and the job has finished, so its results may be wrong",
     Incident.SLOWDOWN: "training goes on",

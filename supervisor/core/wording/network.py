@@ -8,12 +8,15 @@ from nccl_supervisor.supervisor.core.diagnosis.snapshot import Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.verdict import RasUnavailable
 from nccl_supervisor.supervisor.core.wording import phrases
 from nccl_supervisor.supervisor.core.wording.phrases import Description
+from nccl_supervisor.supervisor.core.wording.set_up import AGAIN_HINT
 
 _HINT = "No rank is missing, so check the links, the firewall and NCCL_SOCKET_IFNAME. NCCL_DEBUG=INFO shows more."
 
 
 def stuck(reason: reasons.CollectiveStuck, snapshot: Snapshot) -> Description:
-    return Description(_not_ended(reason), phrases.waiter_lines(snapshot, reason.wait), _HINT)
+    return Description(
+        _not_ended(reason), phrases.waiter_lines(snapshot, reason.wait), AGAIN_HINT if reason.inits_again else _HINT
+    )
 
 
 def stuck_so_far(reason: reasons.CollectiveStuck) -> str:
@@ -51,6 +54,7 @@ def ras_unavailable(notice: RasUnavailable) -> str:
 
 def _not_ended(reason: reasons.CollectiveStuck) -> str:
     what, age = phrases.what(reason.wait), seconds_text(reason.waited_s)
+    what += " again, after destroy_process_group" if reason.inits_again else ""
     return f"every rank has started {what}, and it has not ended after {age}"
 
 

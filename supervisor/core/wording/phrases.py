@@ -143,10 +143,18 @@ def _state(snapshot: Snapshot, view: RankView) -> str:
         return "stopped"
     if view.seen.traced or view.seen.paused:
         return "in a debugger" if view.seen.traced else "inside expect_pause"
+    if view.look and view.look.blocked_output:
+        return f"blocked writing its output, since nothing reads its {plain(view.look.blocked_output)},"
+    if view.look and view.look.polls and view.idle_s:
+        return "polling"
     if view.look and view.look.doing in _DOING:
         return _DOING[view.look.doing]
     if view.has_gpu_work:
         return "waiting for its GPU"
+    if view.seen.activity.disk and view.seen.activity.still_s:
+        return "waiting for a file system"
+    if view.limit_s and view.idle_s and not snapshot.failed:
+        return f"idle, in a wait with a limit of {seconds_text(view.limit_s)},"
     # After a peer's timeout every rank dumps its recorder, which is no work of the script's.
     measured = view.seen.HasField("activity") and not snapshot.failed
     state = "idle" if view.idle_s else "working" if measured else "alive"

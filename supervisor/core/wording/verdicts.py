@@ -22,6 +22,7 @@ from nccl_supervisor.supervisor.core.wording import (
     mismatch,
     network,
     node,
+    set_up,
     silent_faults,
     stall,
     straggler,
@@ -75,6 +76,16 @@ def _describe_reason(reason: reasons.Reason, ranks: Sequence[int], snapshot: Sna
             return early_exit.raised_and_left(reason, ranks, snapshot)
         case reasons.Mismatch():
             return mismatch.mismatch(reason, ranks, snapshot)
+        case reasons.UnequalSplits():
+            return mismatch.unequal_splits(reason, ranks, snapshot)
+        case reasons.UnequalMembers():
+            return set_up.unequal_members(reason, snapshot)
+        case reasons.SetUpRefused():
+            return set_up.refused(reason, snapshot)
+        case reasons.Standstill():
+            return stall.standstill(reason, snapshot)
+        case reasons.HeldUpFromOutside():
+            return hang.held_up(reason, ranks, snapshot)
         case reasons.Deadlock():
             return deadlock.deadlock(reason, ranks, snapshot)
         case reasons.Hang():
@@ -127,7 +138,9 @@ def _wait_text(countdown: Countdown, snapshot: Snapshot) -> str:
         case reasons.NodeLost():
             return node.lost_so_far(reason, ranks, snapshot)
         case reasons.Stall():
-            return stall.all_idle(reason)
+            return stall.stall_so_far(reason, snapshot)
+        case reasons.Standstill():
+            return stall.standstill_so_far(reason, snapshot)
 
 
 def _time_left_text(left: TimeLeft) -> str:
