@@ -63,6 +63,7 @@ class ExternalAgent(Agent):
         offer = offer_of(candidates) or pb.Offer()
         if offer.workers:
             self._offered = candidates
+            self._complete_offer(offer)
         if offer.workers or not candidates:
             self._consecutive_at = now
         elif now - self._consecutive_at >= _SCATTERED_S:
@@ -71,6 +72,9 @@ class ExternalAgent(Agent):
         changed = offer != ready.offer
         ready.offer.CopyFrom(offer)
         return changed
+
+    def _complete_offer(self, offer: pb.Offer) -> None:
+        """With what the workers do not know."""
 
     def _begin_attempt(self, attempt: Attempt) -> None:
         self._seat(self._offered, attempt)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from nccl_supervisor.agent.external.process import ExternalTree
 from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.agent.workers.listener import Connection, WorkerListener
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
-from nccl_supervisor.ncclext.shared import versions
+from nccl_supervisor.ncclext.shared import procfs, versions
 from nccl_supervisor.ncclext.shared.messages import FOR_EXIT_REPORT, FOR_MESSAGES, ExternalWorker, Hello
 from nccl_supervisor.proto.transport import MAX_WORKERS
+from nccl_supervisor.proto.v1.observation_pb2 import Heartbeat
 from nccl_supervisor.proto.v1.supervisor_pb2 import Offer
 
 _UNSEEN = (
@@ -41,6 +43,7 @@ class Arrivals:
         self, socket: Path, make_rank: Callable[[int, Spawn], Rank], on_change: Callable[[], None], console: Console
     ) -> None:
         self.listener = WorkerListener(socket, self._serve, console.say_once)
+        self.count = 0  # Of all that have ever come.
         self._make_rank = make_rank
         self._on_change = on_change
         self._console = console
@@ -70,6 +73,27 @@ class Arrivals:
         largest = max(live, key=lambda world: next(iter(world.values())).facts["world_size"], default={})
         return [largest[rank] for rank in sorted(largest)]
 
+    def kill_all(self) -> None:
+        for arrival in self._known.values():
+            arrival.tree.kill()
+
+    def forget_all(self) -> None:
+        """Their launcher has ended, so none of them belongs with the workers of the next."""
+        for arrival in self._known.values():
+            arrival.taken = True
+
+    def _is_a_helper(self, rank: int, world_size: int, tree: ExternalTree) -> bool:
+        """The process of an `async_save` makes a group of its own, in which it has its parent's place."""
+        with contextlib.suppress(OSError):
+            parent = int(procfs.stat(tree.pid)[4]) if tree.visible else None
+            return any(
+                (each.tree.pid, each.rank.number, each.facts["world_size"]) == (parent, rank, world_size)
+                and each.rank.worker is not None
+                and each.rank.worker.heartbeat.phase == Heartbeat.TRAINING
+                for each in self._known.values()
+            )
+        return False
+
     def _arrival(self, hello: Hello) -> Arrival:
         facts, pid = hello["escorted"], int(hello["pid"])
         if facts is None or not 0 <= hello["rank"] < facts["world_size"] < 2**32:
@@ -83,7 +107,10 @@ class Arrivals:
 
             rank = self._make_rank(hello["rank"], adopt)
             tree.ask_to_kill_itself = lambda: rank.worker.send({"die": True}) if rank.worker else None
-            self._known[facts["key"]] = Arrival(hello, facts, rank, tree)
+            self._known[facts["key"]] = Arrival(
+                hello, facts, rank, tree, self._is_a_helper(rank.number, facts["world_size"], tree)
+            )
+            self.count += 1
             self._on_change()
         return self._known[facts["key"]]
 

@@ -13,12 +13,14 @@ from typing import Any
 
 import click
 
+from nccl_supervisor.agent.core.reruns import Reruns
 from nccl_supervisor.ncclext.shared.messages import SOCKET_VARIABLE
+from nccl_supervisor.proto.text import count_text
 from nccl_supervisor.proto.timeouts import DEFAULT_SHUTDOWN_TIMEOUT_S
-from nccl_supervisor.proto.transport import MAX_NODES, new_id
+from nccl_supervisor.proto.transport import MAX_NODES, MAX_RESTARTS, new_id
 from nccl_supervisor.proto.v1.supervisor_pb2 import JobSpec
 from nccl_supervisor.supervisor.cli.client import local_jobs
-from nccl_supervisor.supervisor.cli.flags import job_flags, keeping, rendezvous, trust, values
+from nccl_supervisor.supervisor.cli.flags import budget, job_flags, keeping, rendezvous, trust, values
 from nccl_supervisor.supervisor.cli.flags.values import Duration, our_flag
 
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGQUIT)
@@ -28,6 +30,14 @@ _MAX_SOCKET_PATH = 107
 @click.command(
     params=[
         *job_flags.FLAGS,
+        our_flag(
+            "max-restarts",
+            "Companion: how often the whole command may be started again, for a script that starts its own ranks.",
+            type=values.Count(0, MAX_RESTARTS),
+            default=0,
+            metavar="N",
+        ),
+        *budget.COMPANION_FLAGS,
         our_flag(
             "shutdown-timeout",
             "Time for workers to finish a save before they are killed.  [default: 30s]",
@@ -50,11 +60,14 @@ def agent(command: tuple[str, ...], **flags: Any) -> None:
     \b
     Examples:
       supervisor agent -- torchrun --nproc-per-node=8 --max-restarts=3 train.py
+      supervisor agent --max-restarts=3 -- python train.py
       supervisor agent --socket=/run/nccl-supervisor/agent.sock
     """
     job_flags.survive_warnings()
     if command and not shutil.which(command[0]):
         raise click.UsageError(f"cannot run {command[0]}: no such program. Give its path, and make it executable.")
+    if flags["max_restarts"] and not command:
+        raise click.UsageError("--max-restarts needs a command to start again. Give a sidecar's launcher its own.")
     path = None if command else _socket_path(flags["socket"])
     supervisor = flags["supervisor"] and values.host_port("--supervisor", flags["supervisor"], rendezvous.DAEMON_PORT)
     spec, is_named = _job_spec(flags, command), flags["job"] or _run_id(command) or not command
@@ -62,9 +75,13 @@ def agent(command: tuple[str, ...], **flags: Any) -> None:
     setup = job_flags.setup(flags, spec, supervisor, owner)
     setup.hello.workers, setup.hello.sidecar = 1, path is not None
     watched = f"the workers that have {SOCKET_VARIABLE}={path}" if path else f"the workers of {Path(command[0]).name}"
+    watched += f", up to {count_text(spec.max_restarts, 'restart')} of the command" if spec.max_restarts else ""
     opening = ["; ".join([f"job {setup.hello.job.name}: watching {watched}", *setup.whereabouts])]
     if command and (flags["socket"] or flags["exit_with_trainer"]):
         opening.insert(0, "--socket and --exit-with-trainer have no effect with a command")
+    if not spec.max_restarts and (flags["max_repeats"] or flags["no_restart_status"]):
+        opening.insert(0, "--max-repeats and --no-restart-status have no effect without our own --max-restarts")
+    reruns = Reruns(spec.max_restarts, flags["max_backoff"] or 0.0, flags["no_restart_status"])
 
     # The other commands should not pay for these.
     from nccl_supervisor.agent.external.companion import Companion
@@ -75,7 +92,7 @@ def agent(command: tuple[str, ...], **flags: Any) -> None:
         watcher = (
             Sidecar(path, setup.hello, launcher.surroundings, exit_with_trainer=flags["exit_with_trainer"])
             if path
-            else Companion(list(command), trust.environment_without_token(), setup.hello, launcher.surroundings)
+            else Companion(list(command), trust.environment_without_token(), setup.hello, launcher.surroundings, reruns)
         )
         status = launcher.run(watcher, _STOP_SIGNALS, opening)
     launcher.exit(status)
@@ -107,4 +124,7 @@ def _job_spec(flags: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
         flags, job_id, run_id or (f"{script}-{job_id[:4]}" if command else socket.gethostname()), script
     )
     spec.escorted, spec.min_nodes, spec.max_nodes = True, 1, MAX_NODES
+    if flags["max_restarts"]:
+        spec.max_restarts, spec.max_repeats = flags["max_restarts"], flags["max_repeats"] or 0
+        spec.no_restart_statuses.extend(flags["no_restart_status"])
     return spec

@@ -116,7 +116,8 @@ def _resumption(incident: Incident) -> str:
 
 def _no_restart_left(spec: JobSpec, max_restarts: int) -> str:
     if spec.escorted:
-        return "ended the workers; their launcher has no restart left"
+        advice = ". `supervisor agent --max-restarts=N` starts the whole command again." * (not max_restarts)
+        return f"ended the workers; their launcher has no restart left{advice}"
     if max_restarts != spec.max_restarts:
         return f"no restart is left ({max_restarts} used)"
     if spec.max_restarts:

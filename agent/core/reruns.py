@@ -1,0 +1,56 @@
+"""Whether and when a companion runs its command again, under `supervisor agent --max-restarts`.
+
+The command's launcher may have restarts of its own, and has all of them anew in each run. The supervisor is told of
+both kinds as one budget.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from nccl_supervisor.proto.transport import MAX_RESTARTS
+from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.proto.v1.supervisor_pb2 import Offer, Plan
+
+_SHORT_RUN_S = 60.0
+_RUNS_WITHOUT_BACKOFF = 2
+
+
+@dataclass
+class Reruns:
+    """The flags, the reruns used, and how many runs in a row were short."""
+
+    limit: int = 0
+    max_backoff_s: float = 0.0
+    final_statuses: Collection[int] = ()
+    used: int = 0
+    short_runs: int = 0
+
+    @property
+    def any_left(self) -> bool:
+        return self.used < self.limit
+
+    def add_to(self, offer: Offer) -> None:
+        if self.limit:
+            per_run = offer.max_restarts + 1
+            offer.restarts = min(self.used * per_run + min(offer.restarts, offer.max_restarts), MAX_RESTARTS)
+            offer.max_restarts = min((self.limit + 1) * per_run - 1, MAX_RESTARTS)
+
+    def is_due(self, status: int, plan: Plan | None, *, was_interrupted: bool) -> bool:
+        """`plan` is what ended the run's last attempt, if it had one.
+
+        A run `was_interrupted` if we ended its last workers for a restart. A shell script may exit with 0 even so.
+        """
+        if not self.any_left or status in self.final_statuses:
+            return False
+        if plan and (plan.state == Report.FAILED or (plan.state == Report.SUCCEEDED and not plan.may_be_unfinished)):
+            return False
+        return status != 0 or was_interrupted
+
+    def charge(self, lasted_s: float) -> float:
+        """Returns the back-off."""
+        self.used += 1
+        self.short_runs = self.short_runs + 1 if lasted_s < _SHORT_RUN_S else 0
+        doublings = min(self.short_runs - _RUNS_WITHOUT_BACKOFF - 1, 30)
+        return min(2.0**doublings, self.max_backoff_s) if doublings >= 0 else 0.0
