@@ -1,7 +1,7 @@
 """Whether and when a companion runs its command again, under `supervisor agent --max-restarts`.
 
 The command's launcher may have restarts of its own, and has all of them anew in each run. The supervisor is told of
-both kinds as one budget.
+both kinds as one budget. A renewal or an operator may change that budget, and each plan says how it stands.
 """
 
 from __future__ import annotations
@@ -26,14 +26,25 @@ class Reruns:
     final_statuses: Collection[int] = ()
     used: int = 0
     short_runs: int = 0
+    _per_run: int = 1  # Starts of the workers.
+    _changed_limit: int | None = None
 
     @property
     def any_left(self) -> bool:
-        return self.used < self.limit
+        return self.used < self.current_limit
+
+    @property
+    def current_limit(self) -> int:
+        return self.limit if self._changed_limit is None else self._changed_limit
+
+    def follow(self, plan: Plan) -> None:
+        """A supervisor of an earlier release changes no budget."""
+        if self.limit and plan.HasField("max_restarts"):
+            self._changed_limit = plan.max_restarts // self._per_run
 
     def add_to(self, offer: Offer) -> None:
         if self.limit:
-            per_run = offer.max_restarts + 1
+            self._per_run = per_run = offer.max_restarts + 1
             offer.restarts = min(self.used * per_run + min(offer.restarts, offer.max_restarts), MAX_RESTARTS)
             offer.max_restarts = min((self.limit + 1) * per_run - 1, MAX_RESTARTS)
 

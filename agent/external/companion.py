@@ -83,6 +83,7 @@ class Companion(ExternalAgent):
         self._reruns.add_to(offer)
 
     async def _get_ready(self, ready: pb.Ready, survivors: list[int]) -> None:
+        self._reruns.follow(self._state.hello.plan)
         if self._state.fenced and self._state.hello.plan.state == Report.WAITING:
             self._interrupted = self._clock.now(), self._arrivals.count
         await super()._get_ready(ready, survivors)
@@ -157,7 +158,7 @@ class Companion(ExternalAgent):
 
     async def _is_rerun_due(self, command: Command) -> bool:
         """The command often ends before the verdict on its workers, so this waits for that."""
-        if self._stopped_by or not self._reruns.any_left:
+        if self._stopped_by or not self._reruns.limit:
             return False
         was_killed = (command.status or 0) < 0 and all(member.tree.pid != command.pid for member in self._members)
         if was_killed and not any(rank.tree.status for rank in self._ranks):
@@ -176,7 +177,7 @@ class Companion(ExternalAgent):
     async def _prepare_rerun(self, command: Command, lasted_s: float) -> None:
         backoff_s = self._reruns.charge(lasted_s)
         delay = f" in {seconds_text(backoff_s)}, since it keeps failing within a minute" if backoff_s else ""
-        count = f"{self._reruns.used} of --max-restarts={self._reruns.limit}"
+        count = f"{self._reruns.used} of {self._reruns.current_limit}"
         how = exit_text(command.status or 0)
         self._console.say(f"the command has ended with {how}; starting it again{delay} ({count})")
         self._note_signalled()
@@ -184,6 +185,7 @@ class Companion(ExternalAgent):
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(command.kill_session(), KILL_S)
         await self._await_teardown()
+        self._uplink.send(pb.AgentMessage(backoff_s=backoff_s))
         await self._clock.until(lambda: bool(self._stopped_by), backoff_s)
         self._arrivals.forget_all()
 

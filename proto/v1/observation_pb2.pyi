@@ -651,7 +651,7 @@ class Look(google.protobuf.message.Message):
     polls: builtins.bool
     """The main thread keeps waking from a sleep to check something."""
     blocked_output: builtins.str
-    """"stdout" or "stderr", if the main thread is writing to it and nobody reads."""
+    """"stdout", "stderr" or "stdout and stderr", if the main thread is writing and nobody reads those."""
     limit_s: builtins.float
     """Set if the script gave the main thread's wait a timeout. 0 if its length is unknown."""
     @property

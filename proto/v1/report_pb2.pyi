@@ -133,6 +133,7 @@ class Report(google.protobuf.message.Message):
     SPARES_FIELD_NUMBER: builtins.int
     BACKOFF_UNTIL_FIELD_NUMBER: builtins.int
     RENEWAL_IN_S_FIELD_NUMBER: builtins.int
+    RERUNS_COMMAND_FIELD_NUMBER: builtins.int
     HELD_S_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
     UPDATED_AT_FIELD_NUMBER: builtins.int
@@ -177,6 +178,8 @@ class Report(google.protobuf.message.Message):
     """Unix time at which the back-off ends, while there is one."""
     renewal_in_s: builtins.float
     """How much longer the attempt must train until --renew-after gives back the restarts used, if there are any."""
+    reruns_command: builtins.bool
+    """It is `escorted`, but the restarts are ours: `supervisor agent --max-restarts` runs the command again."""
     held_s: builtins.float
     """How much longer an operator's hold lasts."""
     updated_at: builtins.float
@@ -260,6 +263,7 @@ class Report(google.protobuf.message.Message):
         spares: collections.abc.Iterable[builtins.str] | None = ...,
         backoff_until: builtins.float | None = ...,
         renewal_in_s: builtins.float | None = ...,
+        reruns_command: builtins.bool = ...,
         held_s: builtins.float = ...,
         attempts: collections.abc.Iterable[global___AttemptSpan] | None = ...,
         updated_at: builtins.float = ...,
@@ -283,7 +287,7 @@ class Report(google.protobuf.message.Message):
         last_output: collections.abc.Iterable[nccl_supervisor.proto.v1.node_record_pb2.LogTail] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_backoff_until", b"_backoff_until", "_exit_status", b"_exit_status", "_renewal_in_s", b"_renewal_in_s", "backoff_until", b"backoff_until", "exit_status", b"exit_status", "keeping", b"keeping", "renewal_in_s", b"renewal_in_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_backoff_until", b"_backoff_until", "_exit_status", b"_exit_status", "_renewal_in_s", b"_renewal_in_s", "attempt", b"attempt", "attempts", b"attempts", "backoff_until", b"backoff_until", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "gpu_hours", b"gpu_hours", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "keeping", b"keeping", "last_attempt", b"last_attempt", "last_output", b"last_output", "longest_wait_s", b"longest_wait_s", "lost_gpu_hours", b"lost_gpu_hours", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "nodes", b"nodes", "probably_repeated_s", b"probably_repeated_s", "ranks", b"ranks", "renewal_in_s", b"renewal_in_s", "restarts", b"restarts", "script", b"script", "spares", b"spares", "stalled_s", b"stalled_s", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_backoff_until", b"_backoff_until", "_exit_status", b"_exit_status", "_renewal_in_s", b"_renewal_in_s", "attempt", b"attempt", "attempts", b"attempts", "backoff_until", b"backoff_until", "ending", b"ending", "ending_cause", b"ending_cause", "ending_reason", b"ending_reason", "error_handling", b"error_handling", "escorted", b"escorted", "exit_status", b"exit_status", "gpu_hours", b"gpu_hours", "held_s", b"held_s", "id", b"id", "incidents", b"incidents", "job", b"job", "keeping", b"keeping", "last_attempt", b"last_attempt", "last_output", b"last_output", "longest_wait_s", b"longest_wait_s", "lost_gpu_hours", b"lost_gpu_hours", "lost_s", b"lost_s", "max_restarts", b"max_restarts", "nodes", b"nodes", "probably_repeated_s", b"probably_repeated_s", "ranks", b"ranks", "renewal_in_s", b"renewal_in_s", "reruns_command", b"reruns_command", "restarts", b"restarts", "script", b"script", "spares", b"spares", "stalled_s", b"stalled_s", "started_at", b"started_at", "state", b"state", "taking_over", b"taking_over", "training_s", b"training_s", "unwatched_groups", b"unwatched_groups", "updated_at", b"updated_at", "version", b"version", "waits", b"waits"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_backoff_until", b"_backoff_until"]) -> typing.Literal["backoff_until"] | None: ...
     @typing.overload

@@ -43,11 +43,14 @@ class AgentMessage(google.protobuf.message.Message):
     KEPT_FIELD_NUMBER: builtins.int
     PAIR_ANSWER_FIELD_NUMBER: builtins.int
     DISK_FIELD_NUMBER: builtins.int
+    BACKOFF_S_FIELD_NUMBER: builtins.int
     RECORD_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     LOG_PIECE_FIELD_NUMBER: builtins.int
     attempt: builtins.int
     """The attempt that the agent is running, or the one that it last ran. Absent before the first."""
+    backoff_s: builtins.float
+    """A companion waits for this long before it runs its command again."""
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -85,16 +88,17 @@ class AgentMessage(google.protobuf.message.Message):
         kept: nccl_supervisor.proto.v1.keeping_pb2.NodeKeeping | None = ...,
         pair_answer: nccl_supervisor.proto.v1.pair_check_pb2.PairAnswer | None = ...,
         disk: nccl_supervisor.proto.v1.keep_dir_pb2.DiskAnswer | None = ...,
+        backoff_s: builtins.float = ...,
         record: nccl_supervisor.proto.v1.node_record_pb2.NodeRecord | None = ...,
         output: nccl_supervisor.proto.v1.node_record_pb2.Output | None = ...,
         log_piece: nccl_supervisor.proto.v1.node_record_pb2.LogPiece | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "log_piece", b"log_piece", "observations", b"observations", "output", b"output", "pair_answer", b"pair_answer", "ras", b"ras", "ready", b"ready", "record", b"record"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "log_piece", b"log_piece", "observations", b"observations", "output", b"output", "pair_answer", b"pair_answer", "ras", b"ras", "ready", b"ready", "record", b"record"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "backoff_s", b"backoff_s", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "log_piece", b"log_piece", "observations", b"observations", "output", b"output", "pair_answer", b"pair_answer", "ras", b"ras", "ready", b"ready", "record", b"record"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "backoff_s", b"backoff_s", "body", b"body", "disk", b"disk", "fenced", b"fenced", "hello", b"hello", "kept", b"kept", "leaving", b"leaving", "log_piece", b"log_piece", "observations", b"observations", "output", b"output", "pair_answer", b"pair_answer", "ras", b"ras", "ready", b"ready", "record", b"record"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "observations", "fenced", "ready", "leaving", "ras", "kept", "pair_answer", "disk", "record", "output", "log_piece"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "observations", "fenced", "ready", "leaving", "ras", "kept", "pair_answer", "disk", "backoff_s", "record", "output", "log_piece"] | None: ...
 
 global___AgentMessage = AgentMessage
 
@@ -256,6 +260,7 @@ class JobSpec(google.protobuf.message.Message):
     RENEW_AFTER_S_FIELD_NUMBER: builtins.int
     MAX_REPEATS_FIELD_NUMBER: builtins.int
     NO_RESTART_STATUSES_FIELD_NUMBER: builtins.int
+    RERUNS_COMMAND_FIELD_NUMBER: builtins.int
     SCRIPT_FIELD_NUMBER: builtins.int
     id: builtins.str
     name: builtins.str
@@ -283,6 +288,8 @@ class JobSpec(google.protobuf.message.Message):
     """An attempt that trains for this long gives the job back the restarts that it has used."""
     max_repeats: builtins.int
     """The job fails once the same failure has come this often with no progress between. 0 is off."""
+    reruns_command: builtins.bool
+    """In an escorted job: the companions run their command again, as far as each Plan's `max_restarts` allows."""
     script: builtins.str
     """As in the report."""
     @property
@@ -312,10 +319,11 @@ class JobSpec(google.protobuf.message.Message):
         renew_after_s: builtins.float | None = ...,
         max_repeats: builtins.int = ...,
         no_restart_statuses: collections.abc.Iterable[builtins.int] | None = ...,
+        reruns_command: builtins.bool = ...,
         script: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_renew_after_s", b"_renew_after_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "hang_timeout_s", b"hang_timeout_s", "keep_every_s", b"keep_every_s", "renew_after_s", b"renew_after_s", "stall_timeout_s", b"stall_timeout_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_renew_after_s", b"_renew_after_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "escorted", b"escorted", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "keep_every_s", b"keep_every_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_repeats", b"max_repeats", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "no_restart_statuses", b"no_restart_statuses", "node_timeout_s", b"node_timeout_s", "on_bad_numbers", b"on_bad_numbers", "on_wrong_collective", b"on_wrong_collective", "renew_after_s", b"renew_after_s", "script", b"script", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_busy_timeout_s", b"_busy_timeout_s", "_hang_timeout_s", b"_hang_timeout_s", "_keep_every_s", b"_keep_every_s", "_renew_after_s", b"_renew_after_s", "_stall_timeout_s", b"_stall_timeout_s", "busy_timeout_s", b"busy_timeout_s", "escorted", b"escorted", "hang_timeout_s", b"hang_timeout_s", "id", b"id", "join_timeout_s", b"join_timeout_s", "keep_every_s", b"keep_every_s", "last_call_s", b"last_call_s", "max_backoff_s", b"max_backoff_s", "max_nodes", b"max_nodes", "max_repeats", b"max_repeats", "max_restarts", b"max_restarts", "min_nodes", b"min_nodes", "name", b"name", "no_restart_statuses", b"no_restart_statuses", "node_timeout_s", b"node_timeout_s", "on_bad_numbers", b"on_bad_numbers", "on_wrong_collective", b"on_wrong_collective", "renew_after_s", b"renew_after_s", "reruns_command", b"reruns_command", "script", b"script", "shutdown_timeout_s", b"shutdown_timeout_s", "stall_timeout_s", b"stall_timeout_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_busy_timeout_s", b"_busy_timeout_s"]) -> typing.Literal["busy_timeout_s"] | None: ...
     @typing.overload
@@ -675,6 +683,7 @@ class Plan(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     FINAL_FIELD_NUMBER: builtins.int
+    MAX_RESTARTS_FIELD_NUMBER: builtins.int
     MAY_BE_UNFINISHED_FIELD_NUMBER: builtins.int
     state: nccl_supervisor.proto.v1.report_pb2.Report.State.ValueType
     """SUCCEEDED, FAILED or STOPPED if the job ends; WAITING if another attempt follows."""
@@ -688,6 +697,8 @@ class Plan(google.protobuf.message.Message):
     reason: builtins.str
     final: builtins.bool
     """Nothing that the teardown brings to light leads to another attempt. One node's signal is not final."""
+    max_restarts: builtins.int
+    """As in the report."""
     may_be_unfinished: builtins.bool
     """With SUCCEEDED: ranks have ended after a signal, so their kept state is still needed."""
     @property
@@ -705,9 +716,12 @@ class Plan(google.protobuf.message.Message):
         cause: nccl_supervisor.proto.v1.report_pb2.Report.Cause.ValueType = ...,
         reason: builtins.str = ...,
         final: builtins.bool = ...,
+        max_restarts: builtins.int | None = ...,
         may_be_unfinished: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blamed", b"blamed", "cause", b"cause", "exit_status", b"exit_status", "final", b"final", "may_be_unfinished", b"may_be_unfinished", "reason", b"reason", "restarts", b"restarts", "state", b"state", "text", b"text"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_restarts", b"_max_restarts", "max_restarts", b"max_restarts"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_restarts", b"_max_restarts", "blamed", b"blamed", "cause", b"cause", "exit_status", b"exit_status", "final", b"final", "max_restarts", b"max_restarts", "may_be_unfinished", b"may_be_unfinished", "reason", b"reason", "restarts", b"restarts", "state", b"state", "text", b"text"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_restarts", b"_max_restarts"]) -> typing.Literal["max_restarts"] | None: ...
 
 global___Plan = Plan
 

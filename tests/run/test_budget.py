@@ -1,5 +1,7 @@
 """The budget's flags and its command, with real launchers."""
 
+import sys
+
 import pytest
 
 from support.sandbox import BACKENDS
@@ -100,3 +102,23 @@ def test_a_save_that_keeps_failing_is_no_progress(sandbox):
         "the same failure has come 2 times"
         in sandbox.run("--max-restarts=9", "--max-repeats=2", script, status=1).stderr
     )
+
+
+def test_a_companion_has_the_same_budget(sandbox):
+    # Our thread attaches to a worker that looks like torchrun's, without waiting for torch.
+    worker = "import os, sys; sys.exit(os.waitstatus_to_exitcode(os.system(sys.argv[1])))"
+    env = {"TORCHELASTIC_RUN_ID": "x", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    command = [sys.executable, "-c", worker, UNTIL_TOLD]
+    job = sandbox.agent("--max-restarts=1", "--renew-after=1s", "--", *command, env=env)
+
+    job.wait_for(lambda: job.report_path.exists() and job.report["state"] == "running", "the first attempt")
+    end(sandbox, 0, 1)
+    job.wait_for(lambda: "so it has 1 restart left again" in job.stderr, "the renewal")
+    end(sandbox, 1, 1)
+    job.wait_for(lambda: job.stderr.count("so it has 1 restart left again") == 2, "the next")
+    assert sandbox.command("budget", "--max-restarts=2").stdout.endswith(" has 2 restarts left.\n")
+    end(sandbox, 2, 1)
+    job.wait_for(lambda: job.report["backoff_until"], "the back-off")
+    end(sandbox, 3, 0)
+
+    assert (job.finish().report["restarts"], "(3 of 4)" in job.stderr) == (3, True), job.log

@@ -37,7 +37,7 @@ _MAX_SOCKET_PATH = 107
             default=0,
             metavar="N",
         ),
-        *budget.COMPANION_FLAGS,
+        *budget.FLAGS,
         our_flag(
             "shutdown-timeout",
             "Time for workers to finish a save before they are killed.  [default: 30s]",
@@ -79,8 +79,9 @@ def agent(command: tuple[str, ...], **flags: Any) -> None:
     opening = ["; ".join([f"job {setup.hello.job.name}: watching {watched}", *setup.whereabouts])]
     if command and (flags["socket"] or flags["exit_with_trainer"]):
         opening.insert(0, "--socket and --exit-with-trainer have no effect with a command")
-    if not spec.max_restarts and (flags["max_repeats"] or flags["no_restart_status"]):
-        opening.insert(0, "--max-repeats and --no-restart-status have no effect without our own --max-restarts")
+    if not spec.max_restarts and (flags["renew_after"] or flags["max_repeats"] or flags["no_restart_status"]):
+        unused = "--renew-after, --max-repeats and --no-restart-status"
+        opening.insert(0, f"{unused} have no effect without our own --max-restarts")
     reruns = Reruns(spec.max_restarts, flags["max_backoff"] or 0.0, flags["no_restart_status"])
 
     # The other commands should not pay for these.
@@ -125,6 +126,6 @@ def _job_spec(flags: Mapping[str, Any], command: Sequence[str]) -> JobSpec:
     )
     spec.escorted, spec.min_nodes, spec.max_nodes = True, 1, MAX_NODES
     if flags["max_restarts"]:
-        spec.max_restarts, spec.max_repeats = flags["max_restarts"], flags["max_repeats"] or 0
-        spec.no_restart_statuses.extend(flags["no_restart_status"])
+        budget.add_to(spec, flags)
+        spec.reruns_command, spec.max_backoff_s = True, 0.0  # Each companion keeps the back-off.
     return spec

@@ -52,10 +52,6 @@ FLAGS = [
 ]
 
 
-# A renewal changes the supervisor's count, and under `supervisor agent` each node counts for itself.
-COMPANION_FLAGS = [flag for flag in FLAGS if flag.name != "renew_after"]
-
-
 def add_to(spec: JobSpec, flags: Mapping[str, Any]) -> None:
     spec.MergeFrom(
         JobSpec(

@@ -130,13 +130,14 @@ class Job:
             attempt=life.state.attempt,
             restarts=life.state.restarts,
             max_restarts=life.max_restarts,
-            backoff_until=life.backoff_until + life.journal.timeline.unix_offset if phase == phases.BACKOFF else None,
+            backoff_until=life.backoff_until + life.journal.timeline.unix_offset if self._backs_off(now) else None,
             renewal_in_s=self._renewal.left_s(now) if phase in phases.LIVE else None,
             spares=[] if state == Report.WAITING else [node.name for node in life.roster.spares],
             error_handling=", ".join(sorted(modes - {""})),
             waits=[self._waiting_text(now)] if state == Report.WAITING else [],
             held_s=max(life.held_until - now, 0.0),
             escorted=life.spec.escorted,
+            reruns_command=life.spec.reruns_command,
             taking_over=phase == phases.RECOVERING,
             last_attempt=phase in phases.STOPPING and life.state.plan.final and not life.spec.escorted,
         )
@@ -173,11 +174,15 @@ class Job:
     def _live_watch(self) -> Watch | None:
         return self._life.watch if self.phase in phases.LIVE else None
 
+    def _backs_off(self, now: float) -> bool:
+        """A companion keeps its own back-off, and only tells us of it."""
+        return self.phase in phases.BETWEEN_ATTEMPTS and now < self._life.backoff_until
+
     def _waiting_text(self, now: float) -> str:
         if self.phase == phases.RECOVERING:
             members = self._life.roster.awaited
             return job_log.taking_over(sum(node.lost_at is None for node in members), len(members))
-        if self.phase == phases.BACKOFF:
+        if self._backs_off(now):
             return job_log.backoff(max(self._life.backoff_until - now, 0.0))
         return self._policy.waiting_text()
 
@@ -238,6 +243,9 @@ class Job:
             self._publisher.report_is_stale = True
         elif kind == "disk":
             self._keep_dir.hear(agent, message.disk, now)
+        elif kind == "backoff_s":
+            if life.spec.reruns_command and 0 < message.backoff_s < math.inf:
+                life.backoff_until, self._publisher.report_is_stale = now + message.backoff_s, True
         elif kind == "pair_answer":
             node.pair_answer = message.pair_answer
         elif node.start is None:
@@ -330,7 +338,7 @@ class Job:
 
     def _set_max_restarts(self, max_restarts: int) -> None:
         life = self._life
-        if life.spec.escorted:
+        if life.spec.escorted and not life.spec.reruns_command:
             raise RefusedError(budget_words.launcher_has_the_budget(life.spec))
         if life.state.plan.final or life.state.stop_wanted:
             raise RefusedError(budget_words.too_late(life.spec))

@@ -304,7 +304,7 @@ class Lifecycle:
         self._send_order(self.roster.awaited)
 
     def _set_plan(self, plan: pb.Plan) -> None:
-        plan.restarts = self.state.restarts
+        plan.restarts, plan.max_restarts = self.state.restarts, self.max_restarts
         self.state.plan.CopyFrom(plan)
 
     def _send_order(self, nodes: list[Node]) -> None:

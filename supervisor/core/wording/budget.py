@@ -20,11 +20,17 @@ def too_late(spec: JobSpec) -> str:
 
 
 def launcher_has_the_budget(spec: JobSpec) -> str:
-    return f"another launcher restarts job {spec.name}, and its budget cannot be changed from here"
+    return (
+        f"the restarts of job {spec.name} are its launcher's, since `supervisor agent` has no --max-restarts of its own"
+    )
 
 
 def repeats(count: int, spec: JobSpec) -> str:
-    cure = "" if spec.max_repeats or spec.escorted else " --max-repeats ends such a job early."
+    cure = (
+        ""
+        if spec.max_repeats or (spec.escorted and not spec.reruns_command)
+        else " --max-repeats ends such a job early."
+    )
     return f"{same_failure(count)}, which a restart seldom cures.{cure}"
 
 

@@ -95,7 +95,7 @@ def _job_line(report: Report, summary: Summary) -> Line:
     parts = [
         f"job {report.job}: {'last seen ' * (summary.condition == Condition.UNKNOWN)}{state}",
         f"attempt {report.attempt}",
-        "restarts are its launcher's" if report.escorted else f"{left} left",
+        "restarts are its launcher's" if report.escorted and not report.reruns_command else f"{left} left",
         f"started {display.clock_text(report.started_at)}",
     ]
     if report.error_handling:
