@@ -260,3 +260,14 @@ def test_a_signal_ends_the_wait_for_a_reader_and_the_log_says_where_the_rest_is(
 
     assert re.search(r"nobody has read the last .* of output. It is in .*/logs/", job.finish().stderr)
     job.process.stdout.close()
+
+
+def test_a_companion_makes_its_workers_socket_again(sandbox):
+    script = 'echo "$NCCL_SUPERVISOR_SOCKET"; until [ -e finish ]; do sleep 0.1; done'
+    (job := sandbox.agent("--", "sh", "-c", script)).wait_for_output("\n")
+    socket = Path(job.stdout.strip())
+    shutil.rmtree(socket.parent.rename(socket.parent.with_name("gone")))
+
+    job.wait_for(socket.exists, "the socket")
+    (sandbox.folder / "finish").touch()
+    job.finish()
