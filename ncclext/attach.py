@@ -47,7 +47,7 @@ def as_claimed(claim: Claim, above: Claim | None = None) -> None:
 def below(above: Claim) -> None:
     """This process descends from a rank's first Python, which may be a mere wrapper."""
     if threading.current_thread() is threading.main_thread():
-        claim = above.for_this_process()
+        claim = above.for_process(os.getpid())
         if claim.hello["escorted"]:  # An older agent would take the two processes for one.
             claim.hello["oldest_version"] = 4
         as_claimed(claim, above)

@@ -163,6 +163,8 @@ class Monitor:
                 self._observer.poll()
                 if self._lineage:
                     self._lineage.poll()
+                if self._recorder and not self.has_had_group:
+                    self._recorder.import_times.sample()
                 if self.channel.connected or self._connect():
                     self._report_save(at_once=closing)
                     self._report(closing)

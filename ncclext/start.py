@@ -70,20 +70,20 @@ def _join_rank() -> None:
     from nccl_supervisor.ncclext.runtime.lineage import Claim, Mark
 
     claim = Claim.inherited()
-    assert claim is not None
+    above = claim.of_nearest_ancestor()
 
     def attach_now() -> None:
         from nccl_supervisor.ncclext import attach
         from nccl_supervisor.ncclext.shared import settings
 
-        if claim.hello["pid"] == os.getpid():  # It has replaced its program.
+        if above is None:  # The first Python has replaced its program with this one, or has ended.
             settings.prepare_for_torch()
             attach.as_claimed(claim)
-        elif not claim.shows(Mark.HAS_GROUP):
+        elif not above.shows(Mark.HAS_GROUP):
             settings.prepare_for_torch()
-            attach.below(claim)
+            attach.below(above)
 
-    if claim.hello["pid"] == os.getpid():
+    if above is None and os.getsid(0) == os.getpid():
         attach_now()
     else:
         _await_torch(attach_now)

@@ -60,6 +60,8 @@ class Spawner:
                     self._starting.remove(local_rank)
                     self._start_up_s = max(self._start_up_s, self._clock.now() - self._started_at)
                 self.standbys.tend(local_rank, worker.recipe, environment, _SLOWER_BESIDE_TRAINING * self._start_up_s)
+        if attempt.number and all(rank.worker and rank.worker.heartbeat.collectives for rank in attempt.ranks.values()):
+            self.standbys.advise_preload()
         self.standbys.end_if_memory_is_low()
 
     async def close(self) -> None:

@@ -18,7 +18,7 @@ from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.agent.workers.process import ProcessTree
 from nccl_supervisor.ncclext.shared import memfd, memory, messages
 from nccl_supervisor.ncclext.shared.messages import Recipe
-from nccl_supervisor.proto.text import plain
+from nccl_supervisor.proto.text import plain, seconds_text
 
 _BYTES_EACH = 1 << 30  # Twice what one takes with a CUDA build of torch and transformers.
 # Of all memory: what must stay free for standbys to be started, and for them to be kept.
@@ -27,6 +27,7 @@ _SHARE_TO_KEEP = 0.1
 _TRIES = 3  # In one attempt, for a standby that keeps dying.
 _CHECK_S = 2.0
 _CLOSE_S = 5.0
+_SLOW_IMPORTS_S = 1.0
 
 _FOR_ONE_ATTEMPT = (*messages.PER_ATTEMPT_VARIABLES, messages.RECIPE_VARIABLE)
 
@@ -120,6 +121,7 @@ class Standbys:
         self._waiting: dict[int, Standby] = {}
         self._discarded: list[Standby] = []
         self._tries: Counter[int] = Counter()
+        self._slow_imports: Mapping[str, float] = {}
 
     @property
     def loading(self) -> bool:
@@ -132,6 +134,8 @@ class Standbys:
 
     def tend(self, local_rank: int, recipe: Recipe, environment: Mapping[str, str], start_up_s: float) -> None:
         """Called again and again while the rank trains. `start_up_s` is how long it has taken to get there."""
+        if local_rank == 0:
+            self._slow_imports = recipe.get("slow_imports", {})
         standby = self._waiting.get(local_rank)
         if standby and standby.failed:
             self._discard(local_rank)
@@ -145,6 +149,15 @@ class Standbys:
             standby.prepare(recipe, use_gpus=self._launch.standbys_use_gpus)
             self._mention_left_out(recipe)
             standby.due_at = self._clock.now() + start_up_s
+
+    def advise_preload(self) -> None:
+        """Once the job trains again after a restart."""
+        slow = sorted(self._slow_imports.items(), key=lambda each: -each[1])
+        if sum(seconds for _, seconds in slow) >= _SLOW_IMPORTS_S:
+            costs = ", ".join(f"{name} ({seconds_text(seconds)})" for name, seconds in slow)
+            names = ",".join([*self._launch.preload, *(name for name, _ in slow)])
+            advice = f"each restart waits for the import of {costs}. To have that done ahead, give --preload={names}"
+            self._console.say_once(plain(advice), key="preload")
 
     def end_if_memory_is_low(self) -> None:
         if self._waiting and any(limit.free < _SHARE_TO_KEEP * limit.total for limit in memory.limits()):

@@ -9,13 +9,14 @@ import abc
 import asyncio
 import functools
 import gc
+import math
 import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from nccl_supervisor.agent.core import actions, events, offline
-from nccl_supervisor.agent.core.state import NodeState
+from nccl_supervisor.agent.core.state import NodeState, Stage
 from nccl_supervisor.agent.core.step import step
 from nccl_supervisor.agent.keeping.memory import KeptMemory
 from nccl_supervisor.agent.keeping.node import KeepSettings, NodeKeeper
@@ -37,6 +38,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Report
 
 _REPORT_EVERY_S = 1.0
 _ATTACH_S = 10.0
+_NEXT_PROMPT_S = 2.0  # A rank that is stepped through runs for a moment between two prompts.
 _CLOSE_S = 3.0
 _COLLECT_AFTER_S = 2.0  # Once a warm restart is over.
 
@@ -73,6 +75,7 @@ class Agent(abc.ABC):
         self._ranks_with_news: set[Rank] = set()
         self._slowed_by_standbys = False
         self._all_watched_at = 0.0
+        self._debugged_at = -math.inf
         self._take_job(hello)
 
     async def is_fit(self) -> bool:
@@ -156,6 +159,7 @@ class Agent(abc.ABC):
             if self._exit_status is not None:
                 break
             self._tick(now := self._clock.now())
+            self._leave_terminal_to_debugger(now)
             if now - reported_at >= _REPORT_EVERY_S - TICK_S / 2:
                 reported_at = now
                 self._oom.tick()
@@ -338,6 +342,14 @@ class Agent(abc.ABC):
             lines = notice.traceback.splitlines()
             self._console.write("".join(f"[rank{notice.traceback_rank}]: {plain(line)}\n" for line in lines).encode())
         self._console.say("\n".join(map(plain, notice.text.split("\n"))))
+
+    def _leave_terminal_to_debugger(self, now: float) -> None:
+        if any(worker.heartbeat.in_debugger for rank in self._ranks if (worker := rank.listening)):
+            self._debugged_at = now
+        if now - self._debugged_at < _NEXT_PROMPT_S and self._state.stage == Stage.RUNNING:
+            self._console.hold_our_lines()
+        else:
+            self._console.release_our_lines()
 
     def _mention_unwatched(self, now: float) -> None:
         if not (unwatched := [rank.number for rank in self._ranks if rank.unwatched and rank.exit is None]):

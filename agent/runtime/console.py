@@ -12,6 +12,7 @@ from collections.abc import Callable
 _MAX_QUEUED_BYTES = 16 << 20
 _ROOMY_BYTES = 1 << 20
 _PIECE_BYTES = 1 << 16
+_MAX_HELD_LINES = 100
 
 
 class Console:
@@ -24,6 +25,7 @@ class Console:
         self._queue: deque[bytes] = deque()
         self._queued = self._dropped = 0
         self._said: set[str] = set()
+        self._held: list[str] | None = None
         threading.Thread(target=self._drain, name=f"console-{fd}", daemon=True).start()
 
     @property
@@ -37,7 +39,19 @@ class Console:
 
     def say(self, text: str) -> None:
         self.on_say(text)
-        self.write(f"supervisor: {text}\n".encode(errors="backslashreplace"))
+        if self._held is None:
+            self._write_line(text)
+        else:
+            self._held = [*self._held[1 - _MAX_HELD_LINES :], text]
+
+    def hold_our_lines(self) -> None:
+        """A debugger's prompt is on the terminal."""
+        self._held = self._held or []
+
+    def release_our_lines(self) -> None:
+        held, self._held = self._held or [], None
+        for text in held:
+            self._write_line(f"while a debugger had the terminal: {text}")
 
     def say_once(self, text: str, key: str = "") -> None:
         if (key or text) not in self._said:
@@ -58,9 +72,13 @@ class Console:
 
     def flush(self, patience_s: float) -> None:
         """Wait until all is written, or the reader has taken nothing for `patience_s`."""
+        self.release_our_lines()
         with self._changed:
             while self._queued and self._changed.wait(patience_s):
                 pass
+
+    def _write_line(self, text: str) -> None:
+        self.write(f"supervisor: {text}\n".encode(errors="backslashreplace"))
 
     def _drain(self) -> None:
         while True:

@@ -16,15 +16,16 @@ import sys
 from typing import NamedTuple
 
 from nccl_supervisor.ncclext.backends import c10d
-from nccl_supervisor.ncclext.shared import frames
-from nccl_supervisor.ncclext.shared.messages import CLAIM_VARIABLE, Hello
+from nccl_supervisor.ncclext.shared import frames, procfs
+from nccl_supervisor.ncclext.shared.messages import ATTEMPT_VARIABLE, CLAIM_VARIABLE, Hello
 
 
 class Mark(enum.IntEnum):
     """What a process shows its descendants."""
 
-    HAS_TORCH = 0
-    HAS_GROUP = 1
+    HAS_CLAIM = 0
+    HAS_TORCH = 1
+    HAS_GROUP = 2
 
 
 class Claim(NamedTuple):
@@ -35,15 +36,32 @@ class Claim(NamedTuple):
     world_size: int
 
     @staticmethod
-    def inherited() -> Claim | None:
-        return Claim(*json.loads(os.environ[CLAIM_VARIABLE])) if CLAIM_VARIABLE in os.environ else None
+    def inherited() -> Claim:
+        """For this process."""
+        claim = Claim(*json.loads(os.environ[CLAIM_VARIABLE]))
+        if not claim.hello["escorted"]:
+            claim.hello["attempt"] = int(os.environ[ATTEMPT_VARIABLE])
+        return claim.for_process(os.getpid())
+
+    def leave_to_descendants(self) -> None:
+        """Without what changes from one attempt to the next, so that a script sees the same in each."""
+        os.environ[CLAIM_VARIABLE] = json.dumps(self._replace(hello={**self.hello, "pid": 0, "attempt": None}))
+
+    def of_nearest_ancestor(self) -> Claim | None:
+        pid = os.getppid()
+        with contextlib.suppress(OSError):
+            while pid:
+                if (claim := self.for_process(pid)).shows(Mark.HAS_CLAIM):
+                    return claim
+                pid = int(procfs.stat(pid)[4])
+        return None
 
     @property
     def place(self) -> tuple[int, int]:
         return self.hello["rank"], self.world_size
 
-    def for_this_process(self) -> Claim:
-        return self._replace(hello={**self.hello, "pid": os.getpid()})
+    def for_process(self, pid: int) -> Claim:
+        return self._replace(hello={**self.hello, "pid": pid})
 
     def shows(self, mark: Mark) -> bool:
         """For another process than the claim's."""
@@ -70,7 +88,8 @@ class Lineage:
         self.claim = claim
         self._above = above
         self._shown = dict.fromkeys(Mark, False)
-        os.environ[CLAIM_VARIABLE] = json.dumps(claim)
+        claim.leave_to_descendants()
+        claim.show(Mark.HAS_CLAIM, True)
 
     @property
     def is_below_another(self) -> bool:

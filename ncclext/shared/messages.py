@@ -361,7 +361,13 @@ class GpuUse(TypedDict, total=False):
     use_gpus: bool  # Added by the agent.
 
 
-class Recipe(GpuUse):
+class Advice(TypedDict, total=False):
+    """The part of a recipe that is for the user."""
+
+    slow_imports: dict[str, float]  # The seconds spent on each package that --preload could take.
+
+
+class Recipe(GpuUse, Advice):
     """How to prepare a standby for a rank."""
 
     steps: list[RecipeStep]

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from nccl_supervisor.ncclext.backends import c10d, cuda
 from nccl_supervisor.ncclext.shared.messages import CLAIM_VARIABLE, SOCKET_VARIABLE, Recipe, RecipeStep
 from nccl_supervisor.ncclext.standby import imports, variables
+from nccl_supervisor.ncclext.standby.import_times import ImportTimes
 
 # Torch loads numpy, which reads the number of its threads then. So it matters whether the script came first.
 _ALWAYS = ("numpy", "torch", "torch._dynamo")
@@ -30,11 +31,13 @@ class RecipeRecorder:
         self._cpus = os.sched_getaffinity(0)
         self._states: dict[str, RecipeStep | None] = {}  # By module, in the order of their imports.
         self._changes = self._changes_seen = self._changes_told = 0
+        self.import_times = ImportTimes({*_ALWAYS, *self._roots}, lambda: not _has_set_up_logging())
         imports.Listener(self._note)
 
     def begin_again(self) -> None:
         """A standby has become a worker."""
         self.started_at, self.base = time.time(), dict(os.environ)
+        self.import_times.begin_again()
 
     def state(self) -> RecipeStep | None:
         """None if a standby could not be put in this state."""
@@ -64,12 +67,13 @@ class RecipeRecorder:
             "environment": self._settings(),
             "sources": self._sources(steps),
             "started_at": self.started_at,
+            "slow_imports": self.import_times.slow,
             "gpus": [device for device, is_used in enumerate(cuda.primary_contexts() or ()) if is_used],
         }
 
     def _settings(self) -> dict[str, str | None]:
         now = os.environ.copy()
-        names = {*now, *self.base} - {CLAIM_VARIABLE, SOCKET_VARIABLE}  # Those are ours, and differ in a standby.
+        names = {*now, *self.base} - {CLAIM_VARIABLE, SOCKET_VARIABLE}  # Ours. A standby has neither yet.
         return {name: now.get(name) for name in names if now.get(name) != self.base.get(name)}
 
     def _note(self, name: str) -> None:
@@ -82,7 +86,7 @@ class RecipeRecorder:
 
     def _can_preload(self, name: str) -> bool:
         """Packages look at the group and at the root logger as they load, and a standby has neither."""
-        if "." not in name and getattr(getattr(sys.modules.get("logging"), "root", None), "handlers", None):
+        if "." not in name and _has_set_up_logging():
             self._left_out.add(name)
         return name.partition(".")[0] not in self._left_out and not c10d.has_default_group()
 
@@ -99,6 +103,10 @@ class RecipeRecorder:
                 if edited_in_place or name in ("__main__", *_ALWAYS, *self._roots):
                     sources.append(file)
         return sources
+
+
+def _has_set_up_logging() -> bool:
+    return bool(getattr(getattr(sys.modules.get("logging"), "root", None), "handlers", None))
 
 
 def _is_scratch(folder: str) -> bool:

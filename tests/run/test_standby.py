@@ -127,6 +127,18 @@ def test_without_a_gpu_such_a_standby_is_a_plain_one(sandbox):
     finish(sandbox, job)
 
 
+def test_after_a_slow_restart_the_log_says_what_to_preload(sandbox):
+    prepare(sandbox, HEAVY + "import sluggish\n")
+    sandbox.script("import time\ntime.sleep(1.5)\n", "sluggish.py")
+    job = sandbox.start("--standby=auto", "--max-restarts=1", "warm.py", "-", "gloo")
+    seen(job, 1)
+    job.wait_for(lambda: any("NCCL_SUPERVISOR_STANDBY_FD" in each.environ() for each in job.processes()), "the standby")
+    assert "--preload" not in job.stderr
+    kill(sandbox)
+
+    job.wait_for(lambda: "give --preload=heavy\n" in job.stderr, "the advice")
+
+
 def test_an_edited_script_starts_cold(sandbox):
     prepare(sandbox)
     job = start(sandbox, "--preload=heavy,transformerz")

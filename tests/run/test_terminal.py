@@ -155,3 +155,23 @@ def test_stacks_and_a_trace_while_a_rank_holds_the_gil(sandbox):
     assert "No answer from: 1" in result.stderr
     events = json.loads((sandbox.folder / "trace.json").read_text())["traceEvents"]
     assert [each["name"] for each in events if each["ph"] == "i"] == ["all_reduce #1", "all_reduce #2 (running)"]
+
+
+def test_our_lines_wait_until_a_debugger_has_left_its_prompt(sandbox):
+    script = sandbox.script("breakpoint()\nimport os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.05)\n")
+    job = sandbox.start(script, stdin=subprocess.PIPE)
+    job.wait_for_output("(Pdb)")
+    job.wait_for(lambda: sandbox.json("status")[0]["ranks"][0]["state"] == "paused", "the agent to see the debugger")
+
+    def says_nothing_of_a_hold():
+        before = job.stderr
+        assert sandbox.command("hold", "--for=1h").returncode == 0
+        assert sandbox.command("status").returncode == 0
+        return job.stderr == before
+
+    job.wait_for(says_nothing_of_a_hold, "a line to be held back")
+    job.process.stdin.write(b"c\n")
+    job.process.stdin.close()
+    job.wait_for(lambda: "while a debugger had the terminal: on hold" in job.stderr, "the line")
+    (sandbox.folder / "go").touch()
+    job.finish()
