@@ -151,3 +151,24 @@ def test_a_trainer_with_a_plain_module_resumes_but_not_on_more_ranks_while_it_co
     job = sandbox.start(*FLAGS, "--nproc-per-node=2", *script)
     job.wait_for_output("rank 0 begins at step 0")
     wait_for_line(job, "the world size has changed, and the Trainer's steps depend on it")
+
+
+def test_ranks_that_leave_from_a_signal_handler_retire_no_step(sandbox):
+    """Below a Python wrapper, where state is kept too."""
+    trainer = sandbox.script(
+        "import runpy, signal, sys\n"
+        "signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))\n"
+        f"sys.path.insert(0, {str(SCRIPTS)!r})\n"
+        "runpy.run_module('counting')\n",
+        "trainer.py",
+    )
+    wrapper = sandbox.script(
+        f"import subprocess, sys\nsubprocess.check_call([sys.executable, '{trainer}', '-', 'gloo'])"
+    )
+    job = sandbox.start(*FLAGS, wrapper)
+    known = int(wait_until_kept(sandbox, job, past=10)["kept_step"])
+    os.kill(live_report(sandbox)["ranks"][0]["pid"], signal.SIGTERM)
+    assert "from a signal handler" in job.finish(0).stderr
+
+    (sandbox.folder / "finish").touch()
+    assert first_steps(sandbox.run(*FLAGS, wrapper))[0] >= known
