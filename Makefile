@@ -46,6 +46,7 @@ bench: .venv/.test
 	$(BIN)/python benchmarks/checks.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/restarts.py
 	$(BIN)/python benchmarks/same_bits.py
 	$(BIN)/python benchmarks/hand_over.py
 	$(BIN)/python benchmarks/scale.py
