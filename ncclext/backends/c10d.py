@@ -79,7 +79,7 @@ def _all_natives() -> list[Any]:
 
 def _name(native: Any) -> str:
     """Empty for a backend that is written in Python, which may lack any method."""
-    return str(native.name()) if type(native).__module__.startswith("torch._C") else ""
+    return str(native.name()) if type(native).__module__.startswith("torch.") else ""
 
 
 def flush_gloo() -> None:
