@@ -94,7 +94,7 @@ def signature(unit: Unit) -> str:
     op = op_of(last)
     if op not in _SAME_SIZE_EVERYWHERE:
         return op
-    return f"{op} {sum(map(math.prod, last['input_sizes']))} {sorted(set(last['input_dtypes']))}"
+    return f"{op} {sum(map(math.prod, last['input_sizes']))} {' '.join(sorted(set(last['input_dtypes'])))}"
 
 
 def _name(entry: Entry) -> str:

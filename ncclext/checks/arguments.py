@@ -44,8 +44,7 @@ class Call(NamedTuple):
         root = members[self.root_in_group] if self.root_in_group in range(len(members)) else self.root  # type: ignore[index]
         if self.root_name and root is None:
             return ""
-        operator = getattr(self.operator, "name", "").removeprefix("PREMUL_")  # Each rank has a factor of its own.
-        return ", ".join(filter(None, [self.root_name and f"{self.root_name}={root}", operator and f"op={operator}"]))
+        return _text(self.root_name, root, self.operator)
 
 
 class Arguments:
@@ -90,6 +89,12 @@ def matched(calls: Sequence[Call], recorded: Sequence[Entry], members: Sequence[
         # What came before the first entry is lost, so the last call may be that of an earlier one.
         is_its_own = call is not None and call.op == entries.op_of(entry) and (number or entry["collective_seq_id"] < 2)
         yield call.text(members) if call and is_its_own else ""
+
+
+@functools.lru_cache(maxsize=256, typed=True)  # Torch is slow to name an operator.
+def _text(root_name: str, root: int | None, operator: Any) -> str:
+    name = getattr(operator, "name", "").removeprefix("PREMUL_")  # Each rank has a factor of its own.
+    return ", ".join(filter(None, [root_name and f"{root_name}={root}", name and f"op={name}"]))
 
 
 def _whole(root: object) -> int | None:

@@ -79,9 +79,8 @@ class Checker:
         answer: Checks = {"answers": question["id"]}
         if "collective" in question and (recalled := self._recall(question["collective"])):
             answer["recalled"] = recalled
-        elif "parameters_of" in question:
-            sums = next((each.sums for each in steps.sealed.copy() if each.id == question["parameters_of"]), ())
-            answer["parameters"] = [{"replicas": a, "name": b, "sum": c} for a, b, c in sums[:_MAX_PARAMETERS]]
+        elif "parameters_of" in question and steps.parameter_sums:
+            answer["parameters"] = steps.parameter_sums(question["parameters_of"])[:_MAX_PARAMETERS]
         elif "gpus" in question:
             answer["gpu_uuids"] = cuda.uuids_in_use()
         return answer
@@ -119,7 +118,7 @@ class Checker:
         seen = digests.by_number(units, arguments, after_seq=covered.seq, until=until, only_finished=only_finished)
         if not seen:
             return []
-        snapshots = [(each.id, each.begun_at) for each in steps.sealed.copy()]
+        snapshots = list(steps.sealed)
         marks = [Mark(seq=0, snapshot=covered.snapshot)]
         # Across a gap, what is wrong here may have been wrong since the last read.
         if units[0][-1]["collective_seq_id"] <= covered.seq + 1:

@@ -11,7 +11,7 @@ import socket
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nccl_supervisor.ncclext.backends import c10d, cuda
@@ -26,7 +26,7 @@ from nccl_supervisor.ncclext.runtime import threads
 from nccl_supervisor.ncclext.runtime.current import ScriptListener
 from nccl_supervisor.ncclext.shared import memory, steps
 from nccl_supervisor.ncclext.shared.keep_messages import KeepAnswer, NotFinite, Sealed, Status, Take, whole_blocks
-from nccl_supervisor.ncclext.shared.messages import clip
+from nccl_supervisor.ncclext.shared.messages import ParameterSum, clip
 from nccl_supervisor.ncclext.shared.timeouts import LAST_COMMIT_S
 
 _RECONNECT_S = 0.5
@@ -35,7 +35,7 @@ _FAILURES_IN_A_ROW = 3
 _COST_SAMPLES = 7
 _LEAST_COST_SAMPLES = 3
 _SPARE_SHARE = 0.01
-_READ_LOSSES_EVERY_S = 0.5
+_READ_LOSSES_EVERY_S = 1.0
 # A script or its GradScaler may skip a step whose loss is not finite. After so many, it learns nothing any more.
 _MOST_BAD_LOSSES = 50
 
@@ -63,6 +63,7 @@ class Keeper:
         self._has_jumped = False
         self._is_busy = False  # From a commit until our thread is done with its snapshot.
         self._buffers: list[Buffer] = []
+        self._held: dict[Buffer, tuple[int, Sequence[replicas.ReplicaSet]]] = {}  # With the snapshot's id.
         self._on_gpu = False
         self._failures = 0
         self._losses = Losses()
@@ -82,6 +83,7 @@ class Keeper:
     def start(self, to_free: object) -> None:
         """To unmap the restored snapshot takes a while, so that is left to our thread."""
         self._tasks.append(lambda held=to_free: None)  # type: ignore[misc]
+        steps.parameter_sums = self._parameter_sums
         self._running.acquire()
         atexit.register(self._close)
         os.register_at_fork(after_in_child=self._detach)
@@ -145,6 +147,14 @@ class Keeper:
         if self._link:
             self._link.close()
         self._link, self._order, self._must_measure = None, None, False
+
+    # On the monitor's thread
+
+    def _parameter_sums(self, snapshot_id: int) -> list[ParameterSum]:
+        """The supervisor orders no snapshot while it waits for these."""
+        with plain_mode():
+            held = ((buffer, sets) for buffer, (each, sets) in self._held.copy().items() if each == snapshot_id)
+            return next((replicas.parameter_sums(sets, buffer) for buffer, sets in held), [])
 
     # On our own thread
 
@@ -257,9 +267,11 @@ class Keeper:
         if self._has_failed_collective():
             raise PoisonError("a collective has failed")
         self._sealed_step = sealed["step"]
-        steps.sealed.append(steps.SealedStep(sealed["id"], snapshot.begun_at, snapshot.parameter_sums))
+        steps.sealed.append(steps.SealedStep(sealed["id"], snapshot.begun_at))
+        if snapshot.buffer:
+            self._held[snapshot.buffer] = sealed["id"], snapshot.replica_sets
         if self._link:
-            self._link.send({"sealed": {**sealed, "replica_sums": replicas.replica_sums(snapshot.parameter_sums)}})
+            self._link.send({"sealed": {**sealed, "replica_sums": snapshot.replica_sums}})
 
     def _read_losses(self) -> None:
         self._losses.read()
@@ -309,7 +321,7 @@ class Keeper:
         self._tell({"stage": "OFF", "trouble": clip(why, 500)})
 
     def _drop_buffers(self) -> None:
-        self._buffers, self._order, self._must_measure = [], None, False
+        self._buffers, self._held, self._order, self._must_measure = [], {}, None, False
         self._end_order()
 
     def _tell(self, news: Status) -> None:

@@ -70,19 +70,25 @@ class Losses:
 
     def read(self, up_to_step: float = math.inf) -> None:
         """On our own thread. It does not wait for the GPU."""
-        while self._unread and (each := self._unread[0]).step <= up_to_step:
-            if each.event is not None:
-                cuda.prepare_to_query_events()
-                if not each.event.query():
-                    return
-            self._unread.popleft()
-            if each.event is None or not math.isfinite(self._value(each.loss)):
+        ready = [each for each in self._unread.copy() if each.step <= up_to_step]
+        if any(each.event for each in ready):
+            cuda.prepare_to_query_events()
+        while ready and ready[-1].event and not ready[-1].event.query():  # A script's steps end in order.
+            ready.pop()
+        values = iter(self._values([each.loss for each in ready if each.event]))
+        for each in ready:
+            if each.event is None or not math.isfinite(next(values)):
                 first, _, length = self.streak if each.number == self._last_bad + 1 else (each.step, 0, 0)
                 self.streak, self._last_bad = Streak(first, each.step, length + 1), each.number
+        while ready and self._unread and self._unread[0].number <= ready[-1].number:
+            self._unread.popleft()
 
-    def _value(self, loss: torch.Tensor) -> float:
+    def _values(self, losses: list[torch.Tensor]) -> list[float]:
         """On the script's stream, this would wait for all that it has queued since."""
-        if loss.device not in self._streams:
-            self._streams[loss.device] = torch.cuda.Stream(loss.device)  # type: ignore[no-untyped-call]
-        with torch.cuda.stream(self._streams[loss.device]):
-            return loss.item()
+        if not losses:
+            return []
+        device = losses[0].device
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(self._streams[device]):
+            return torch.stack([loss if loss.device == device else loss.to(device) for loss in losses]).tolist()

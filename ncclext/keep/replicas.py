@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import hashlib
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from nccl_supervisor.ncclext.keep.buffer import Buffer
 from nccl_supervisor.ncclext.keep.layout import Entry, Layout
 from nccl_supervisor.ncclext.keep.values import Value
 from nccl_supervisor.ncclext.shared.keep_messages import MAX_REPLICA_SETS, ReplicaSum
+from nccl_supervisor.ncclext.shared.messages import ParameterSum
 
 LEAST_REPLICAS = 2
 
@@ -28,7 +29,13 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Torch's hooks that give every rank the same gradient. That of local SGD does not, and a script's own may not.
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks", "mixed_precision_hooks", "overlap_hooks")
 
-Sums = list[tuple[int, str, int]]  # The fields of a ParameterSum.
+
+class _Run(NamedTuple):
+    """Bytes of a buffer that hold numbers of one width."""
+
+    start: int
+    end: int
+    width: int
 
 
 class ReplicaSet(NamedTuple):
@@ -36,6 +43,7 @@ class ReplicaSet(NamedTuple):
 
     id: int  # It follows from those ranks and the parameters' names.
     entries: Sequence[Entry]
+    runs: Sequence[_Run]
     is_in_step: Callable[[], bool]
 
 
@@ -70,7 +78,9 @@ class Replicas:
             if source and len(source.ranks) >= LEAST_REPLICAS and is_summable:
                 found[source].append(entry)
         return [
-            ReplicaSet(_hash((source.ranks, [each.name for each in entries])), entries, source.is_in_step)
+            ReplicaSet(
+                _hash((source.ranks, [each.name for each in entries])), entries, _joined(entries), source.is_in_step
+            )
             for source, entries in list(found.items())[:MAX_REPLICA_SETS]
         ]
 
@@ -101,22 +111,40 @@ class Replicas:
         return [each for each in wrappers if hasattr(each, "reducer")]
 
 
-def parameter_sums(sets: Iterable[ReplicaSet], buffer: Buffer) -> Sums:
-    """Each sum wraps around at its parameter's width. A wider one would take a copy."""
-    sums: Sums = []
+def replica_sums(sets: Iterable[ReplicaSet], buffer: Buffer) -> list[ReplicaSum]:
+    """With few calls into torch. After each, our thread takes the GIL from the script's again."""
+    sums = []
     for each in sets:
-        for entry in each.entries:
-            width, start = entry.place.dtype.itemsize, entry.place.offset
-            words = buffer.typed(_INTEGERS[width])[start // width : (start + entry.place.size) // width]
-            sums.append((each.id, entry.name, int(words.sum(dtype=words.dtype)) % 2**64))
+        by_width = Counter[int]()
+        for run in each.runs:
+            by_width[run.width] += _sum(run, buffer)
+        totals = [total % 256**width for width, total in sorted(by_width.items())]
+        sums.append(ReplicaSum(replicas=each.id, sum=_hash(totals)))
     return sums
 
 
-def replica_sums(sums: Sums) -> list[ReplicaSum]:
-    by_set = defaultdict(list)
-    for replicas, _, total in sums:
-        by_set[replicas].append(total)
-    return [ReplicaSum(replicas=replicas, sum=_hash(totals)) for replicas, totals in by_set.items()]
+def parameter_sums(sets: Iterable[ReplicaSet], buffer: Buffer) -> list[ParameterSum]:
+    entries = ((each.id, entry) for each in sets for entry in each.entries)
+    return [ParameterSum(replicas=key, name=entry.name, sum=_sum(_run_of(entry), buffer)) for key, entry in entries]
+
+
+def _sum(run: _Run, buffer: Buffer) -> int:
+    """It wraps around at the run's width. A wider one would take a copy."""
+    words = buffer.typed(_INTEGERS[run.width])[run.start // run.width : run.end // run.width]
+    return int(words.sum(dtype=words.dtype)) % (1 << 8 * run.width)
+
+
+def _run_of(entry: Entry) -> _Run:
+    return _Run(entry.place.offset, entry.place.offset + entry.place.size, entry.place.dtype.itemsize)
+
+
+def _joined(entries: Iterable[Entry]) -> list[_Run]:
+    runs: list[_Run] = []
+    for run in sorted(map(_run_of, entries)):
+        if runs and (runs[-1].end, runs[-1].width) == (run.start, run.width):
+            run = _Run(runs.pop().start, run.end, run.width)
+        runs.append(run)
+    return runs
 
 
 def _is_in_step(wrapper: Any) -> bool:

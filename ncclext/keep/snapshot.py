@@ -19,7 +19,7 @@ from nccl_supervisor.ncclext.keep import cores, replicas, tree
 from nccl_supervisor.ncclext.keep.buffer import Buffer, snapshot_size
 from nccl_supervisor.ncclext.keep.gpu_copy import LateCopy, StepGuard, mark
 from nccl_supervisor.ncclext.keep.layout import Entry, Layout, flat
-from nccl_supervisor.ncclext.shared.keep_messages import Part
+from nccl_supervisor.ncclext.shared.keep_messages import Part, ReplicaSum
 
 _LATE_COPY_S = 0.0015  # What events cannot show: a script's `.item()` queues behind a batch, and we take the GIL.
 
@@ -68,7 +68,7 @@ class Snapshot:
         self.begun_at = time.time()
         self.cost = Cost()
         self.replica_sets: Sequence[replicas.ReplicaSet] = ()
-        self.parameter_sums: replicas.Sums = []  # Once it is finished.
+        self.replica_sums: list[ReplicaSum] = []  # Once it is finished.
         self.buffer: Buffer | None = None  # Set once copies have begun.
         self._parts = parts
         self._lessons = lessons
@@ -126,7 +126,7 @@ class Snapshot:
             sums = zip(was_there, self._live_sums(was_there), strict=True)
             self._void_if_any([entry.name for entry, total in sums if total != self._sums[self._frozen[entry]]])
             self._refuse_poison(buffer)
-            self.parameter_sums = replicas.parameter_sums(self.replica_sets, buffer)
+            self.replica_sums = replicas.replica_sums(self.replica_sets, buffer)
             unchanged = self.layout.frozen_size if len(was_there) == len(self._frozen) else 0
             finished = buffer.finish(self.layout, self._plains, unchanged)
             views = buffer.views(self.layout)

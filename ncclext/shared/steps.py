@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
+
+from nccl_supervisor.ncclext.shared.messages import ParameterSum
 
 
 class SealedStep(NamedTuple):
-    """A snapshot, with the checksum of each parameter that other ranks should hold too."""
+    """A snapshot's id, and the time of its commit."""
 
     id: int
     begun_at: float  # Unix time, as in the Flight Recorder.
-    sums: Sequence[tuple[int, str, int]]  # The fields of a ParameterSum.
 
 
 commit_times: deque[float] = deque(maxlen=32)
-sealed: deque[SealedStep] = deque(maxlen=32)  # A question about one may come many snapshots later.
+sealed: deque[SealedStep] = deque(maxlen=32)
+parameter_sums: Callable[[int], list[ParameterSum]] | None = None  # Of a snapshot that is still in its buffer.
 
 
 def mean_step_s() -> float:

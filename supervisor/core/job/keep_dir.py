@@ -13,6 +13,7 @@ from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.keep_dir_pb2 import DiskAnswer, DiskOrder
 from nccl_supervisor.proto.v1.keeping_pb2 import Holding, KeepOrder, Snapshot, WrittenStep
+from nccl_supervisor.supervisor.core.job import plans
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.keeping import spoiled, stock
 from nccl_supervisor.supervisor.core.keeping.stock import Kept
@@ -120,9 +121,10 @@ class KeepDir:
             self._fail(task, words.on_node(name, answer.trouble, several=len(self._life.roster.members) > 1), now)
         elif task.order.HasField("list"):
             self._take_listing(task, answer.steps)
-            if answer.passed_over and self.is_holding_up:
+            goes_on = task.order.list.retire and not plans.is_ending(self._life.state.plan)
+            if answer.passed_over and self.is_holding_up and not goes_on:
                 self._life.out.say(words.retired(answer.passed_over))
-            elif answer.passed_over and self._life.attempt == 0:
+            elif answer.passed_over and self._life.attempt == 0 and not self.is_holding_up:
                 self._life.out.say(words.not_resuming(answer.passed_over))
         elif task.order.HasField("discard"):
             self._task = None

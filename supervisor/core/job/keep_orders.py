@@ -10,6 +10,7 @@ from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
 from nccl_supervisor.supervisor.core.job.keep_dir import KeepDir
 from nccl_supervisor.supervisor.core.job.lifecycle import Lifecycle
 from nccl_supervisor.supervisor.core.job.publisher import Publisher
+from nccl_supervisor.supervisor.core.job.silent_faults import acts_on_bad_numbers
 from nccl_supervisor.supervisor.core.keeping import report
 from nccl_supervisor.supervisor.core.keeping.agreement import Sources
 from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
@@ -76,7 +77,9 @@ class KeepOrders:
             self._resumed_attempt = attempt
             life.journal.note_resumption(resumption, attempt)
             life.out.say(words.resumed(attempt, resumption))
-        if (trouble := report.trouble(keeping, now)) and self._given_up_attempt != attempt:
+        # Then training does not go on, and the incident says the same.
+        ends_attempt = acts_on_bad_numbers(life.spec) and any(own.not_finite.step for own in keeping.ranks.values())
+        if (trouble := report.trouble(keeping, now)) and self._given_up_attempt != attempt and not ends_attempt:
             self._say_once(words.not_keeping(trouble))
             if keeping.order and keeping.order.kind == KeepOrder.STOP:  # Other ranks may yet meet the same.
                 self._given_up_attempt = attempt

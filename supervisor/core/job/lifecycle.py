@@ -117,7 +117,6 @@ class Lifecycle:
         kept_past = self.state.kept_past
         past_ids = kept_past.banned_up_to, kept_past.superseded_below, *(each.up_to for each in kept_past.spoiled)
         self.keeping = Coordinator(observed, max(first_id, last_order_id, *past_ids), now)
-        self.keeping.stops_at_drift = silent_faults.acts_on_bad_numbers(self.spec)
         self.checks = Checks(observed, self.keeping, first_id)
         return self.watch
 
@@ -185,6 +184,8 @@ class Lifecycle:
             return
         if silent_faults.response(self.spec, verdict) != pb.JobSpec.REPORT:
             silent_faults.mark_spoiled(self.state.kept_past, self.keeping, verdict)
+        elif verdict.kind == Incident.DIVERGENCE:
+            self.keeping.go_on_after_drift()
         ended_by = self.journal.fault_of(self.state.attempt)
         if ended_by is None or ended_by.kind != verdict.kind:
             outcome = endings.FOUND_AT_THE_END if is_over else endings.goes_on(verdict.kind, self.spec)

@@ -28,7 +28,7 @@ class Coordinator:
         self.pace = Pace()
         self.agreement = Agreement(observed.layout, observed.node_names)
         self.replicas = ReplicaComparison()
-        self.stops_at_drift = False  # The last snapshot whose replicas were the same is then spared for good.
+        self._stops_at_drift = True  # That spares the last good snapshot, and the first bad one for its details.
         self.agreed = False  # Every rank has left keep().
         self.awaited_since = now  # When a rank last had yet to commit, though no other rank had.
         self.last_wanted_at: float | None = None  # Since when the attempt waits for its last snapshot.
@@ -80,6 +80,9 @@ class Coordinator:
         if self.order and self.order.kind == KeepOrder.TAKE and (last := _newest_common(ranks, [self.order.id])):
             self.replicas.add(last.id, last.step, ranks)
 
+    def go_on_after_drift(self) -> None:
+        self._stops_at_drift, self._observed.keeping_changed = False, True
+
     def new_id(self, above: int = 0) -> int:
         self._last_id = max(self.last_id, above) + 1
         return self._last_id
@@ -127,7 +130,7 @@ class Coordinator:
         order = self.order if self.order and self.order.kind == KeepOrder.TAKE else None
         if newest := _newest_common(ranks, among=(order.snapshot, order.id) if order else None):
             self.replicas.add(newest.id, newest.step, ranks)
-        if self.replicas.drift and self.stops_at_drift:
+        if self.replicas.drift and self._stops_at_drift:
             return None
         self.kept = newest
         if not all(rank.stage == RankKeeping.READY and not rank.copying for rank in ranks):
