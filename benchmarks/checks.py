@@ -1,8 +1,8 @@
 """What the checks for silent faults add to the step time of a job that calls keep(), with a 95% confidence interval.
 
-    python benchmarks/checks.py [--backend nccl] [--rounds 30]
+    python benchmarks/checks.py [--backend nccl] [--rounds 300]
 
-One job takes turns of 1.5 s without the checks, with those that run at every step or snapshot, and with one read of a
+One job takes turns of 0.5 s without the checks, with those that run at every step or snapshot, and with one read of a
 full recorder besides. A read comes once in 24 s, so its turns count for that share.
 """
 
@@ -22,10 +22,10 @@ from nccl_supervisor.ncclext.checks.schedule import USUAL_S
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend", default="gloo", choices=["gloo", "nccl"])
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=300)
     options = parser.parse_args()
-    if options.rounds < 4:
-        parser.error("an interval needs four rounds or more")
+    if options.rounds < 6:
+        parser.error("an interval needs six rounds or more")
     words = [*launchers.command(OURS, 1 if options.backend == "nccl" else 2), "--standby=off", HERE / "jobs/checked.py"]
     with tempfile.TemporaryDirectory() as folder:
         arguments = list(map(str, [*words, options.backend, options.rounds]))

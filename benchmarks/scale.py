@@ -2,13 +2,14 @@
 
     python benchmarks/scale.py [NODES ...]
 
-The job trains for a while. Then one rank gets stuck and all others wait for it.
+The job trains for a while, with keep() and with digests of 80 collectives a second. Then one rank gets stuck and all others wait for it.
 """
 
 import argparse
 import asyncio
 import itertools
 import os
+import random
 import re
 import resource
 import subprocess
@@ -23,6 +24,8 @@ import psutil
 
 from nccl_supervisor.proto.transport import CLIENT_OPTIONS
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
+from nccl_supervisor.proto.v1.checks_pb2 import RankChecks
+from nccl_supervisor.proto.v1.keeping_pb2 import KeepOrder, RankKeeping, Snapshot
 from nccl_supervisor.proto.v1.observation_pb2 import Look, RankObservation
 from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorStub
 
@@ -31,6 +34,9 @@ TOKEN = "benchmark"
 WORKERS = 8
 HANG_TIMEOUT_S = 20
 MEASURE_S = 10
+READ_EVERY_S = 24
+COLLECTIVES_PER_S = 80
+STEP_S = 0.5
 SITE = {"file": "train.py", "line": 88, "function": "main"}
 STUCK_AT = 1000  # The collective that the culprit never issues.
 
@@ -42,7 +48,19 @@ class Job:
         self.began_at = time.monotonic()
         self.stuck_at: float | None = None
         self.started = 0
+        self.hashes = random.Random(0).randbytes(2 * COLLECTIVES_PER_S * 3600)
         self.verdict: asyncio.Future[tuple[float, str]] = asyncio.get_running_loop().create_future()
+
+    @property
+    def trained_s(self) -> float:
+        return (self.stuck_at or time.monotonic()) - self.began_at
+
+    def digests(self, first: int, end: int) -> RankChecks:
+        checks, group = RankChecks(), {"backend": "nccl", "name": "0", "members": [{"stop": self.nodes * WORKERS}]}
+        for of_arguments in (False, True):
+            values = self.hashes[2 * first : 2 * end]
+            checks.digests.add(group=group, of_arguments=of_arguments, first_seq=first + 1, values=values, marks=[{}])
+        return checks
 
     def look(self, rank: int, look_id: int, still_s: float) -> Look:
         waits = self.stuck_at is not None and rank != self.culprit
@@ -63,6 +81,9 @@ class Agent:
         self.outbox: asyncio.Queue[pb.AgentMessage] = asyncio.Queue()
         self.ranks: range | None = None
         self.serials = itertools.count(1)
+        self.keeping = RankKeeping(stage=RankKeeping.READY, first_step=0, step_s=STEP_S, cost_s=0.004)
+        self.take: KeepOrder | None = None
+        self.reads = self.covered = 0
 
     async def run(self) -> None:
         nodes, name = self.job.nodes, f"node-{self.number}"
@@ -77,6 +98,8 @@ class Agent:
                 if message.HasField("start"):
                     self.ranks = range(message.start.first_rank, message.start.first_rank + WORKERS)
                     self.job.started += 1
+                elif message.HasField("keep"):
+                    self.obey(message.keep)
                 elif message.HasField("look"):
                     self.report(message.look.id)
                 elif "attempt 0:" in message.notice.text and not self.job.verdict.done():
@@ -86,15 +109,43 @@ class Agent:
         while True:
             yield await self.outbox.get()
 
+    def obey(self, order: KeepOrder) -> None:
+        self.keeping.order, self.take = order.id, order if order.kind == KeepOrder.TAKE else None
+        spared = [each for each in self.keeping.held if each.id == order.snapshot]
+        del self.keeping.held[:]
+        self.keeping.held.extend(spared)
+
+    def commit(self) -> bool:
+        """Whether it has sealed a snapshot, which a real agent reports at once."""
+        self.keeping.step = int(self.job.trained_s / STEP_S)
+        if (take := self.take) is None or self.keeping.step < take.step:
+            return False
+        snapshot = Snapshot(id=take.id, step=take.step, world_size=self.job.nodes * WORKERS, checksum=1)
+        for name in ("model", "optimizer", "private"):
+            snapshot.parts.add(name=name, size=1 << 30, digest=f"{take.id:032x}")
+        snapshot.replica_sums.add(replicas=1, sum=take.step)
+        self.keeping.held.append(snapshot)
+        self.keeping.answered, self.take = take.id, None
+        return True
+
+    def add_digests(self, observations: pb.Observations) -> None:
+        """Nodes are a few collectives apart when they read."""
+        if (reads := int(self.job.trained_s / READ_EVERY_S)) > self.reads:
+            end = reads * READ_EVERY_S * COLLECTIVES_PER_S - random.randrange(8)
+            checks, self.reads, self.covered = self.job.digests(self.covered, end), reads, end
+            for checks.rank in self.ranks or ():
+                observations.checks.append(checks)
+
     def report(self, look_id: int = 0) -> None:
         job, now = self.job, time.monotonic()
         still_s = now - job.stuck_at if job.stuck_at else 0.0
         watched_s = now - job.began_at
-        usual = RankObservation(pid=1, collectives_per_s=10)
+        usual = RankObservation(pid=1, collectives_per_s=COLLECTIVES_PER_S, keeping=self.keeping)
         beat = usual.heartbeat
         beat.phase, beat.still_s, beat.seems_waiting = beat.TRAINING, still_s, still_s >= 1
+        beat.usual_step_s = STEP_S
         beat.watched_s, beat.in_collective_s = watched_s, watched_s / 5
-        beat.collectives = beat.progress = int((watched_s - still_s) * 10) + 1
+        beat.collectives = beat.progress = int((watched_s - still_s) * COLLECTIVES_PER_S) + 1
         message = pb.AgentMessage(attempt=0, observations={"look_id": look_id, "serial": next(self.serials)})
         look = job.look(0, look_id, still_s) if look_id else None
         for rank in self.ranks or ():
@@ -106,6 +157,7 @@ class Agent:
             if look:
                 seen.look.CopyFrom(job.look(rank, look_id, still_s) if rank == job.culprit else look)
         if self.ranks:
+            self.add_digests(message.observations)
             self.outbox.put_nowait(message)
 
 
@@ -114,12 +166,15 @@ async def report_each_second(agents: list[Agent]) -> None:
     for turn in itertools.count():
         for agent in agents[turn % 20 :: 20]:
             agent.report()
+        for agent in agents[turn % 10 :: 10]:
+            if agent.commit():
+                agent.report()
         await asyncio.sleep(began_at + (turn + 1) / 20 - time.monotonic())
 
 
-async def cores_used(process: psutil.Process) -> float:
+async def cores_used(process: psutil.Process, seconds: float) -> float:
     before, began_at = sum(process.cpu_times()[:2]), time.monotonic()
-    await asyncio.sleep(MEASURE_S)
+    await asyncio.sleep(seconds)
     return (sum(process.cpu_times()[:2]) - before) / (time.monotonic() - began_at)
 
 
@@ -144,11 +199,12 @@ async def measure(nodes: int, daemon: psutil.Process, address: str) -> None:
             task.result()
         await asyncio.sleep(0.1)
     await asyncio.sleep(3)
-    healthy = await cores_used(daemon)
-    healthy_status_s = [(await status(address))[0] for _ in range(3)]
+    healthy = await cores_used(daemon, READ_EVERY_S)
+    healthy_status = [await status(address) for _ in range(3)]
+    healthy_status_s = [seconds for seconds, _ in healthy_status]
     job.stuck_at = time.monotonic()
     await asyncio.sleep(2)
-    stalled = await cores_used(daemon)
+    stalled = await cores_used(daemon, MEASURE_S)
     stalled_status = [await status(address) for _ in range(3)]
     named_at, incident = await asyncio.wait_for(job.verdict, 60)
     peak_mb = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1]) / 1024
@@ -165,7 +221,7 @@ async def measure(nodes: int, daemon: psutil.Process, address: str) -> None:
     print(
         f"  verdict {'right' if right else 'WRONG'}, {named_at - job.stuck_at - HANG_TIMEOUT_S:.2f} s after the timeout"
     )
-    print(f"\n{stalled_status[-1][1]}\n{incident}")
+    print(f"\n{healthy_status[-1][1]}\n{stalled_status[-1][1]}\n{incident}")
 
 
 def main() -> None:

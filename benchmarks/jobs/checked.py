@@ -19,7 +19,7 @@ from nccl_supervisor.ncclext.checks import checker
 from nccl_supervisor.ncclext.keep import replicas
 from nccl_supervisor.ncclext.runtime import current
 
-TURN_S, WARM_UP_S, RECORDER_ENTRIES = 1.5, 12.0, 2000
+TURN_S, WARM_UP_S, RECORDER_ENTRIES = 0.5, 6.0, 2000
 
 checker.LEAST_MEMBERS = replicas.LEAST_REPLICAS = 1  # Ranks that share a GPU would hide each other's delays.
 own_checker, kind, reads_due = current.monitor._checker, "on", []
@@ -62,8 +62,8 @@ seconds_a_step(round(WARM_UP_S / agreed(seconds_a_step(5))))
 turn_steps, order = max(round(TURN_S / agreed(seconds_a_step(10))), 1), random.Random(0)
 for number in range(int(sys.argv[2])):
     times = {}
-    for kind in order.sample(kinds := ["off", "on", "read"][: 3 if number % 3 == 0 else 2], len(kinds)):
-        read_at = agreed(time.time() + TURN_S / 3)
+    for kind in order.sample(kinds := ["off", "on", "read"][: 3 if number % 5 == 0 else 2], len(kinds)):
+        read_at = agreed(time.time() + TURN_S / 5)
         reads_due[:] = [read_at] * (kind == "read")
         times[kind] = seconds_a_step(turn_steps) * turn_steps
     if RANK == 0:

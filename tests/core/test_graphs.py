@@ -2,6 +2,7 @@
 
 import pytest
 
+from nccl_supervisor.proto.v1.report_pb2 import Incident
 from support.cluster import Cluster, named
 from support.world import Die, Enter, Stay
 
@@ -45,3 +46,10 @@ def test_one_that_has_left_is_an_exit(death, within_s):
 )
 def test_a_long_kernel_is_no_hang(programs):
     assert [each for each in job(programs).run_to_end().incidents if each.action] == []
+
+
+def test_replays_that_never_end_on_any_rank_have_the_long_deadline():
+    running = job({"rest": [syncs(5)]}, group_timeout_s=200).run(150)
+
+    assert running.incidents == [] and running.status().waits
+    assert running.run_to_incident(within_s=50).action == Incident.RESTART

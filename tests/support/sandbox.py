@@ -75,7 +75,7 @@ class Launcher:
     @property
     def acted_on(self):
         """Without the reports that a busy machine, or a script that waits for its test, may bring about."""
-        passing = [("straggler", "none"), ("stall", "none")]
+        passing = [("straggler", "none"), ("slowdown", "none"), ("stall", "none")]
         return [each for each in self.report["incidents"] if (each["kind"], each["action"]) not in passing]
 
     def wait_for(self, condition, what):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from nccl_supervisor.agent.probes import health
+from nccl_supervisor.agent.probes import clocks, health
 from nccl_supervisor.agent.probes.health import GpuHealth, Outcome, unfitness
 from support.sandbox import SCRIPTS
 
@@ -214,3 +214,14 @@ def test_a_healthy_real_gpu_passes_by_index_and_by_uuid():
             assert list(outcomes) == [f"GPU 0{part}" for part in ("", " memory", " rows", " recovery", " Xid")]
             assert (unfitness(checks), outcomes["GPU 0"]) == ("", Outcome.OK)
             assert outcomes["GPU 0 rows"] is not Outcome.SKIPPED or not remaps
+
+
+def test_clocks_are_read_by_uuid_and_a_driver_that_hangs_is_given_up(examine, tmp_path, monkeypatch):
+    examine({"throttle_reasons": 0x40})
+    throttled, unknown = asyncio.run(clocks.read(["GPU-bbbbbbbb", "GPU-c"]))
+    assert (throttled.index, throttled.mhz, throttled.most_mhz, throttled.throttle_reasons) == (1, 600, 1980, 0x40)
+    assert unknown.trouble == "error 6"
+
+    (tmp_path / "gpu-fault").write_text(json.dumps({"errors": {"*": "hang"}}))
+    monkeypatch.setattr(clocks, "GPU_CLOCKS_S", 0.01)
+    assert "did not answer" in asyncio.run(clocks.read(["GPU-bbbbbbbb"]))[0].trouble

@@ -21,6 +21,7 @@ from nccl_supervisor.supervisor.core.wording import keep_dir as words
 from nccl_supervisor.supervisor.core.wording.keeping import BANNED
 
 _RETRY_S = 60.0
+_LOADING_S = 600.0  # A script may load for long before it calls keep().
 _UNHURRIED_S = 600.0  # Between attempts, unless a scheduler's grace time is running.
 _LONGEST_WRITE_S = 3600.0  # A sync that hangs shows no other sign.
 
@@ -76,7 +77,7 @@ class KeepDir:
         if not self.is_in_use or keeping is None:
             return
         self._check_task(now)
-        self._tell_if_unused(is_due=life.journal.timeline.attempt_age_s(now) >= life.spec.keep_every_s)
+        self._tell_if_unused(is_due=life.journal.timeline.attempt_age_s(now) >= max(life.spec.keep_every_s, _LOADING_S))
         if keeping.agreement.needs_listing and self.listing is None:
             if not self._is_doing("list"):
                 self._list(now)
@@ -136,7 +137,7 @@ class KeepDir:
             self._go_on(task, DiskOrder(commit=DiskOrder.Commit(ranks=ranks, parent_id=self._parent_id)), agent, name)
 
     def _tell_if_unused(self, *, is_due: bool) -> None:
-        """At the time of the first write, or at the job's end. A script may load for long before it calls keep()."""
+        """At the time of the first write, or at the job's end."""
         life = self._life
         if (life.keeping and life.keeping.is_in_use) or life.state.kept_past.HasField("reached_step"):
             self._may_be_unused = False

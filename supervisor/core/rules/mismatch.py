@@ -55,6 +55,8 @@ def find_in_last_words(snapshot: Snapshot) -> Verdict | None:
 
 def _first_disagreement(snapshot: Snapshot, places: list[_Place], look_back: int) -> Verdict | None:
     for place in places:
+        if look_back and place.group.HasField("launched"):
+            continue  # One rank may have run a collective that another replayed, so their numbers differ by right.
         views = [snapshot.ranks[rank] for rank in sorted(place.members)]
         for seq in range(max(place.seq - look_back, 1), place.seq + 1):
             verdict = _compare_splits(snapshot, views, place, seq, lost=bool(look_back))

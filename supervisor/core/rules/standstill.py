@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Look
 from nccl_supervisor.proto.v1.report_pb2 import Incident
+from nccl_supervisor.supervisor.core.diagnosis import graphs
 from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
 from nccl_supervisor.supervisor.core.diagnosis.reasons import Standstill
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
@@ -40,6 +41,8 @@ def _waits_for_somebody(view: RankView) -> bool:
         return False
     if call:
         return call.kind != Call.DESTROY
+    if graphs.syncs_after_replay(view):
+        return True
     # Under blocking wait a collective may have ended long ago.
     return view.placed and look.blocked != Look.NO and any(each.state != Collective.UNKNOWN for each in view.unfinished)
 

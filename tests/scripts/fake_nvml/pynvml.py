@@ -12,6 +12,7 @@ from types import SimpleNamespace
 NVML_ERROR_NOT_SUPPORTED, NVML_ERROR_NO_PERMISSION, NVML_ERROR_NOT_FOUND, NVML_ERROR_TIMEOUT = 3, 4, 6, 10
 NVML_ERROR_GPU_IS_LOST, NVML_ERROR_RESET_REQUIRED, NVML_ERROR_UNKNOWN = 15, 16, 999
 NVML_MEMORY_ERROR_TYPE_UNCORRECTED, NVML_VOLATILE_ECC, nvmlEventTypeXidCriticalError = 1, 0, 8
+NVML_CLOCK_SM = 1
 
 _TEXTS = {3: "Not Supported", 4: "Insufficient Permissions", 15: "GPU is lost", 999: "Unknown Error"}
 _HEALTHY = {
@@ -23,6 +24,7 @@ _HEALTHY = {
     "xids": [],
     "instance": 0xFFFFFFFF,  # Where the Xids come from.
     "errors": {},
+    "throttle_reasons": 0,
 }
 _SHORT = {
     "": {},
@@ -64,6 +66,28 @@ def nvmlDeviceGetCount():
 def nvmlDeviceGetHandleByIndex(index):
     _state(index, "GetHandleByIndex")
     return SimpleNamespace(index=index, uuid=f"GPU-{'ab'[index] * 8}")
+
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    if uuid not in (uuids := [f"GPU-{letter * 8}" for letter in "ab"]):
+        raise NVMLError(NVML_ERROR_NOT_FOUND)
+    return nvmlDeviceGetHandleByIndex(uuids.index(uuid))
+
+
+def nvmlDeviceGetIndex(device):
+    return device.index
+
+
+def nvmlDeviceGetCurrentClocksThrottleReasons(device):
+    return _state(device.index, "GetCurrentClocksThrottleReasons")["throttle_reasons"]
+
+
+def nvmlDeviceGetClockInfo(device, _):
+    return 600 if nvmlDeviceGetCurrentClocksThrottleReasons(device) else 1980
+
+
+def nvmlDeviceGetMaxClockInfo(*_):
+    return 1980
 
 
 def nvmlDeviceGetUUID(device):
