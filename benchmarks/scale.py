@@ -2,7 +2,8 @@
 
     python benchmarks/scale.py [NODES ...]
 
-The job trains for a while, with keep() and with digests of 80 collectives a second. Then one rank gets stuck and all others wait for it.
+The job trains for a while, with keep() and with digests of 80 collectives a second. Then one rank gets stuck and
+all others wait for it.
 """
 
 import argparse
