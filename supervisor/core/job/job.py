@@ -230,6 +230,7 @@ class Job:
             return  # It has been told to go.
         elif kind == "leaving":
             node.leaving = message.leaving
+            life.roster.changes += message.leaving.drained
             self._departures.append(node)
         elif kind == "kept":
             life.kept[agent] = message.kept

@@ -26,6 +26,7 @@ class Leavers:
         self._keep_dir = keep_dir
         self._deadlines: dict[Node, float] = {}
         self._drained: set[str] = set()  # By agent, since one that is cut off comes back as a new node.
+        self._has_drained_member = -1, False  # As of that change to the roster.
 
     def __contains__(self, node: Node) -> bool:
         return node in self._deadlines
@@ -36,7 +37,11 @@ class Leavers:
 
     @property
     def has_drained_member(self) -> bool:
-        return any(map(_is_drained, self._life.roster.members))
+        """It is asked at each event, and a large job has too many members to go through so often."""
+        roster = self._life.roster
+        if self._has_drained_member[0] != roster.changes:
+            self._has_drained_member = roster.changes, any(map(_is_drained, roster.members))
+        return self._has_drained_member[1]
 
     @property
     def in_a_hurry(self) -> list[Node]:

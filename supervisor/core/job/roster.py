@@ -177,6 +177,7 @@ class Roster:
                 yield record
 
     def _set_members(self, members: list[Node]) -> None:
+        self.changes += 1
         for node in self.nodes.values():
             node.start = node.last_place = None
         self.members = members
