@@ -15,7 +15,7 @@ from support.sidecars import WAITS, is_running, worker
 pytestmark = pytest.mark.long
 
 
-@pytest.fixture(params=["d8e71ee", "9b1efff", "5a9d84b", "d550edb"])
+@pytest.fixture(params=["d8e71ee", "9b1efff", "5a9d84b", "d550edb", "3d9a976"])
 def released(request, sandbox, tmp_path_factory):
     """The environment in which our commands are that release's."""
     archive = subprocess.run(["sh", "-c", f"git archive {request.param}"], cwd=REPOSITORY, capture_output=True)

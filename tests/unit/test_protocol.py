@@ -2,6 +2,7 @@
 
 For each released commit, released/COMMIT.json lists what it knows, as `support.protocol.known` gives it.
 released/COMMIT.jsonl has one line of each form that its workers and its sidecar sent in two failing Gloo jobs.
+Commit 3d9a976 has no files of its own, since its messages.py and observation.proto are those of d550edb.
 """
 
 import asyncio

@@ -161,6 +161,7 @@ class Roster:
         node.last_place, holder = place, self.members[place]
         if holder.start and holder.agent in ("", node.agent):
             node.start, node.leaving, node.blamed = holder.start, node.leaving or holder.leaving, holder.blamed
+            self.changes += self.members[place].leaving != node.leaving
             self.members[place], self._places[node.agent] = node, place
 
     def _renewed_record(self, node: Node) -> Strikes:
