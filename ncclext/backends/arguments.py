@@ -76,8 +76,8 @@ class Arguments:
                     variables = caller.f_locals
                     group = "0" if variables["group"] is None else variables["group"].group_name
                     notes.append(_Note(time.time_ns(), group, op, [_copy(variables[name]) for name in names]))
-            except Exception:  # It is another torch than we know. The script must not notice.
-                return
+            except (LookupError, AttributeError, TypeError, ValueError):
+                return  # It is another torch than we know. An exception of a signal handler's goes through.
 
         options.__init__ = init
 

@@ -220,6 +220,7 @@ def _acting_thread(main: list[Step], others: list[list[Step]]) -> list[Step]:
     """The main thread, unless it only waits for another and we can tell which."""
     if not reading.waits_for_a_thread(main):
         return main
+    others = [stack for stack in others if reading.may_be_awaited_by(stack, main)]
     in_call = [stack for stack in others if frames.in_c10d(stack[0].code.co_filename)]
     in_script = [stack for stack in others if any(frames.is_scripts(step.code.co_filename) for step in stack)]
     candidates = in_call or in_script

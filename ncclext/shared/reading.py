@@ -122,6 +122,15 @@ def waits_for_a_thread(stack: Sequence[Step]) -> bool:
     )
 
 
+def may_be_awaited_by(stack: Sequence[Step], waiter: Sequence[Step]) -> bool:
+    """A `join` may be for any thread, but a future only for one of a pool."""
+    joins = any(
+        step.code.co_name in ("join", "_shutdown") and step.code.co_filename.endswith("/threading.py")
+        for step in waiter
+    )
+    return joins or any(step.code.co_filename.endswith("/concurrent/futures/thread.py") for step in stack)
+
+
 def in_library_save(stack: Iterable[Place]) -> bool:
     return any(_SAVING_LIBRARIES.search(file) and _SAVING_IN_LIBRARY.search(function) for file, _, function in stack)
 

@@ -103,3 +103,9 @@ def test_ranks_that_all_wait_for_the_store_get_the_busy_timeout():
         "ranks 0-3 wait in the store at data.py:41 in fetch: self.ready.wait() (acting in 40 s)"
     ]
     assert named(job.run_to_incident(within_s=41)) == ("unknown", [])
+
+
+def test_ranks_that_all_wait_for_their_kept_state_wait_for_us():
+    in_keep = Stay(look={"call": {"kind": "STORE", "name": "keep()"}})
+
+    assert Cluster({"rest": [Enter(), in_keep]}, hang_timeout_s=10, busy_timeout_s=50).run(60).incidents == []

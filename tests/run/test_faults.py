@@ -63,6 +63,7 @@ FAULTS = [
     Fault("both_receive", "deadlock", [1, 2], ["a receive from rank 2", "One side must send"], PROOF, 3),
     Fault("both_receive_by_handle", "deadlock", [0, 1], ["One side must send"], IDLE),
     Fault("idle", "hang", [1], [f"never reached {STEP_4}", "is idle at faults.py:", "threading.Event().wait()"], IDLE),
+    Fault("idle_in_a_training_thread", "hang", [1], ["in step: dist.all_reduce", "in stuck"], IDLE, 2, GLOO),
     Fault("stuck_loader", "hang", [1], ["is waiting for data", "in stuck_loader", "DataLoader worker"], IDLE),
     Fault("holds_the_gil", "hang", [1], ["with the GIL held", "PyDLL(None).sleep(3600)"], IDLE),
     Fault("stopped", "hang", [1], ["rank 1 is stopped"], IDLE),

@@ -402,6 +402,18 @@ def idle_after_calls_with_arguments():
         stuck()
 
 
+def idle_in_a_training_thread():
+    def train():
+        if GUILTY:
+            stuck()
+        step()
+
+    start()
+    trainer = threading.Thread(target=train)
+    trainer.start()
+    trainer.join()
+
+
 def misses_a_monitored_barrier():
     start()
     if RANK == 2:

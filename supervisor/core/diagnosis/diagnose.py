@@ -56,7 +56,8 @@ def diagnose(snapshot: Snapshot, limits: Limits) -> Diagnosis:
     ]
     if not any(isinstance(finding, Countdown) for finding in findings):
         findings.append(standstill.find(snapshot, waits, limits))
-    findings.append(stall.find(snapshot, waits, limits))
+    if limits.stall_timeout_s is not None or not any(findings):
+        findings.append(stall.find(snapshot, waits, limits))
     verdicts = [finding for finding in findings if isinstance(finding, Verdict)]
     verdict = None
     # A mismatch or deadlock whose minority is still open waits for the other members, until their time is up.

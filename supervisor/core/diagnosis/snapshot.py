@@ -115,6 +115,11 @@ class RankView:
         return 0.0 if activity.cpu or activity.disk or activity.network else activity.idle_s
 
     @property
+    def awaits_kept_state(self) -> bool:
+        """It is in keep(), where it may wait for a long copy from another node or from disk."""
+        return self.call is not None and self.call.name == "keep()"
+
+    @property
     def limit_s(self) -> float | None:
         """The timeout that the script has given to the wait that it stands in. 0 if its length is unknown."""
         return self.look.limit_s if self.look and self.look.HasField("limit_s") else None

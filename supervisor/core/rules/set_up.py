@@ -7,7 +7,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis.reasons import SetUpRefused, UnequalMembers
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import DEFAULT_GROUP, RankView, Snapshot, members
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
-from nccl_supervisor.supervisor.core.diagnosis.waits import Waits
+from nccl_supervisor.supervisor.core.diagnosis.waits import Wait, Waits
 
 
 def find_unequal_members(snapshot: Snapshot, waits: Waits, *, look_back: bool) -> Verdict | None:
@@ -16,11 +16,11 @@ def find_unequal_members(snapshot: Snapshot, waits: Waits, *, look_back: bool) -
     Lists with no rank in common may share a name by right, as the parts of a split group do. With `look_back` the
     attempt is lost anyway, and they count too, if the group has never worked.
     """
-    in_use = {wait.group.name if wait.group else wait.call.group if wait.call else "" for wait in waits.all}
     failed = [view.call for view in snapshot.ranks.values() if view.call and view.error]
     being_made = {call.group for call in failed if call.kind == Call.NEW_GROUP}
-    for name in sorted(in_use.union(call.group for call in failed) - {"", DEFAULT_GROUP}):
-        lists = _lists(snapshot, name)
+    # A group that has been through a collective has the right members.
+    names = {_group_name(wait) for wait in waits.all if wait.seq <= 1}.union(call.group for call in failed)
+    for name, lists in sorted(_lists(snapshot, names - {"", DEFAULT_GROUP}).items()):
         listed = [rank for among in lists for rank in among]
         overlap = len(listed) > len(set(listed))
         if len(lists) > 1 and (overlap or (look_back and _never_worked(waits, name, being_made))):
@@ -61,21 +61,26 @@ def _was_refused(view: RankView) -> bool:
 
 def _never_worked(waits: Waits, name: str, being_made: set[str]) -> bool:
     """And nobody is missing from it, which would be the plainer cause."""
-    own = [wait for wait in waits.all if name in (wait.group and wait.group.name, wait.call and wait.call.group)]
+    own = [wait for wait in waits.all if _group_name(wait) == name]
     by_split = any(wait.call and wait.call.name == "split_group" for wait in own)
     stuck = any((wait.is_setup or wait.seq == 1) and not wait.awaited for wait in own)
     return name.isdigit() and not by_split and (stuck or name in being_made)
 
 
-def _lists(snapshot: Snapshot, name: str) -> dict[frozenset[int], list[int]]:
-    """The ranks that gave each list. Names begin again after a new init, so only the newest world counts."""
-    placed = [view for view in snapshot.ranks.values() if view.placed]
+def _group_name(wait: Wait) -> str:
+    return wait.group.name if wait.group else wait.call.group if wait.call else ""
+
+
+def _lists(snapshot: Snapshot, names: set[str]) -> dict[str, dict[frozenset[int], list[int]]]:
+    """By group, the ranks that gave each list. Names begin again after an init, so only the newest world counts."""
+    placed = [view for view in snapshot.ranks.values() if view.placed] if names else []
     newest = max((view.creation(DEFAULT_GROUP) for view in placed), default=0)
-    lists: dict[frozenset[int], list[int]] = {}
-    for view in placed:
-        given = [group.members for (_, each), group in view.groups.items() if each == name and not group.destroyed]
-        if view.call and view.call.kind == Call.NEW_GROUP and view.call.group == name:
-            given = [view.call.members]
-        if given and given[0] and view.creation(DEFAULT_GROUP) == newest:
-            lists.setdefault(members(given[0], len(snapshot.ranks)), []).append(view.rank)
+    lists: dict[str, dict[frozenset[int], list[int]]] = {}
+    for view in (view for view in placed if view.creation(DEFAULT_GROUP) == newest):
+        given = {name: group.members for (_, name), group in view.groups.items() if not group.destroyed}
+        if view.call and view.call.kind == Call.NEW_GROUP:
+            given[view.call.group] = view.call.members
+        for name in names.intersection(given):
+            if among := members(given[name], len(snapshot.ranks)):
+                lists.setdefault(name, {}).setdefault(among, []).append(view.rank)
     return lists

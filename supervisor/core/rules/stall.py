@@ -52,7 +52,8 @@ def _past_report_s(view: RankView, idle_s: float, limits: Limits) -> float:
     # A server may take its time over a reply, as it may when the other ranks wait for this one.
     awaits_reply = view.look is not None and view.look.doing == Look.NETWORK_CALL
     limit_s = _busy_s(view, limits) if awaits_reply else limits.report_s
-    return view.counted_s(idle_s) - limit_s if view.seen.heartbeat.phase == Heartbeat.TRAINING else -math.inf
+    is_training = view.seen.heartbeat.phase == Heartbeat.TRAINING and not view.awaits_kept_state
+    return view.counted_s(idle_s) - limit_s if is_training else -math.inf
 
 
 def _time_left(view: RankView, limits: Limits) -> TimeLeft:

@@ -40,7 +40,7 @@ def _waits_for_somebody(view: RankView) -> bool:
     if look is None or look.parked_s < SETTLED_S or view.script_ended:
         return False
     if call:
-        return call.kind != Call.DESTROY
+        return call.kind != Call.DESTROY and not view.awaits_kept_state
     if graphs.syncs_after_replay(view):
         return True
     # Under blocking wait a collective may have ended long ago.
