@@ -126,7 +126,8 @@ class Checker:
         last = seen[max(seen)]
         before = [snapshot for snapshot, begun_at in snapshots if begun_at <= last.issued_at]
         self._covered[info], self._reads[-1][info] = _Covered(max(seen), max(before, default=covered.snapshot)), seen
-        return list(digests.digests(group, seen, marks))
+        assert self._torch.place is not None
+        return list(digests.digests(group, seen, marks, digests.exchanges(units, seen, self._torch.place[1])))
 
     def _recall(self, place: Place) -> Recalled | None:
         for info, seen in (pair for read in reversed(self._reads) for pair in read.items()):

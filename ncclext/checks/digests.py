@@ -11,9 +11,12 @@ from typing import NamedTuple
 
 from nccl_supervisor.ncclext.backends import entries
 from nccl_supervisor.ncclext.backends.entries import Unit
-from nccl_supervisor.ncclext.shared.messages import Digest, Group, Mark
+from nccl_supervisor.ncclext.shared.messages import Digest, Exchange, Group, Mark
 
 _MAX_COLLECTIVES = 1 << 14
+# The splits that one read may send: from one rank, and from all of a job's, which the supervisor must compare.
+_MAX_SPLITS = 1 << 12
+_MAX_SPLITS_OF_JOB = 1 << 17
 
 
 class Seen(NamedTuple):
@@ -47,14 +50,29 @@ def by_number(
     return found
 
 
-def digests(group: Group, seen: Mapping[int, Seen], marks: list[Mark]) -> Iterator[Digest]:
+def digests(group: Group, seen: Mapping[int, Seen], marks: list[Mark], splits: list[Exchange]) -> Iterator[Digest]:
     numbers = range(max(min(seen), max(seen) - _MAX_COLLECTIVES), max(seen) + 1)
     signatures, arguments = ({seq: each[field] for seq, each in seen.items()} for field in (0, 1))
     for texts in (signatures, arguments):
         values = [zlib.crc32(f"{seq} {texts[seq]}".encode()) % 0xFFFF + 1 if texts.get(seq) else 0 for seq in numbers]
         if any(values):
             packed = base64.b64encode(struct.pack(f"<{len(values)}H", *values)).decode()
-            yield Digest(group=group, of_arguments=texts is arguments, first_seq=numbers[0], values=packed, marks=marks)
+            yield Digest(
+                group=group,
+                of_arguments=texts is arguments,
+                first_seq=numbers[0],
+                values=packed,
+                marks=marks,
+                exchanges=[] if texts is arguments else splits,
+            )
+
+
+def exchanges(units: Sequence[Unit], seen: Mapping[int, Seen], world_size: int) -> list[Exchange]:
+    """Splits differ from rank to rank by right, so no digest can stand for them. The last ones go as they are."""
+    known = [unit[-1] for unit in units if "sends" in unit[-1] and unit[-1]["collective_seq_id"] in seen]
+    count = min(_MAX_SPLITS, _MAX_SPLITS_OF_JOB // world_size) // (2 * len(known[0]["sends"])) if known else 0
+    last = known[max(len(known) - count, 0) :]
+    return [Exchange(seq=each["collective_seq_id"], sends=each["sends"], expects=each["expects"]) for each in last]
 
 
 def marks(seen: Mapping[int, Seen], snapshots: Iterable[tuple[int, float]]) -> list[Mark]:

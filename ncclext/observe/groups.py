@@ -204,6 +204,7 @@ class Groups:
             by_group = entries.by_group(backend.recorder.entries_to_compare() if records and backend.recorder else ())
             for name, record in records.items():
                 if record.state and (own := _own_entries(record, by_group.get(name, {}))):
+                    self._torch.arguments.add_to(own, name, record.members)
                     units = backend.units(record.info, backend.accepted(record.state, own, live=record.live))
                     yield Recorded(self._group(name, record), record.state.info, units)
 

@@ -231,6 +231,14 @@ class Mark(TypedDict):
     snapshot: int
 
 
+class Exchange(TypedDict):
+    """The splits of one all-to-all."""
+
+    seq: int
+    sends: list[int]
+    expects: list[int]
+
+
 class Digest(TypedDict):
     """What one rank passed to a range of one group's collectives."""
 
@@ -239,6 +247,7 @@ class Digest(TypedDict):
     first_seq: int
     values: str  # As base64.
     marks: list[Mark]
+    exchanges: list[Exchange]
 
 
 class Recalled(TypedDict):

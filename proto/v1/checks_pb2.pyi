@@ -42,6 +42,7 @@ class Digest(google.protobuf.message.Message):
     FIRST_SEQ_FIELD_NUMBER: builtins.int
     VALUES_FIELD_NUMBER: builtins.int
     MARKS_FIELD_NUMBER: builtins.int
+    EXCHANGES_FIELD_NUMBER: builtins.int
     of_arguments: builtins.bool
     """It is of roots and operators, and not of operations, sizes and dtypes."""
     first_seq: builtins.int
@@ -55,6 +56,10 @@ class Digest(google.protobuf.message.Message):
     def marks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Digest.Mark]:
         """In order. The first is for all collectives that no later one precedes."""
 
+    @property
+    def exchanges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[nccl_supervisor.proto.v1.observation_pb2.Collective]:
+        """The last all-to-alls of that range whose splits are known. Only `seq`, `sends` and `expects` are set."""
+
     def __init__(
         self,
         *,
@@ -63,9 +68,10 @@ class Digest(google.protobuf.message.Message):
         first_seq: builtins.int = ...,
         values: builtins.bytes = ...,
         marks: collections.abc.Iterable[global___Digest.Mark] | None = ...,
+        exchanges: collections.abc.Iterable[nccl_supervisor.proto.v1.observation_pb2.Collective] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["group", b"group"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["first_seq", b"first_seq", "group", b"group", "marks", b"marks", "of_arguments", b"of_arguments", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exchanges", b"exchanges", "first_seq", b"first_seq", "group", b"group", "marks", b"marks", "of_arguments", b"of_arguments", "values", b"values"]) -> None: ...
 
 global___Digest = Digest
 

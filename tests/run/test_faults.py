@@ -138,6 +138,13 @@ def test_a_rank_that_polls_is_reported_and_then_stopped(sandbox):
     assert acted_on["phases"]["detect_s"] >= 8.5
 
 
+def test_an_all_to_all_that_returns_with_too_little_is_reported(sandbox):
+    incident = only_incident(play(sandbox, "sends_too_little", "gloo", PROOF, 3).finish(0))
+
+    assert (incident["kind"], incident["ranks"], incident["action"]) == ("mismatch", [1, 2], "none")
+    assert "sent 1 element to rank 1, which expected 2, in all_to_all #9" in incident["summary"]
+
+
 def test_a_second_init_that_fails_blames_neither_the_late_rank_nor_the_network(sandbox):
     """Which side of a pair dials depends on their ports, so Gloo is refused in one run and hangs in the next."""
     job = play(sandbox, "inits_again", "gloo", IDLE, 4).finish(1)

@@ -250,6 +250,13 @@ def wrong_splits():
         dist.all_to_all_single(ones((6, 4)), ones((6, 4)), [2, 2, 2], sends)
 
 
+def sends_too_little():
+    start()
+    for number in range(60):
+        sends = [2, 1, 2] if (RANK, number) == (2, 5) else [2, 2, 2]
+        dist.all_to_all_single(ones(6), ones(sum(sends)), [2, 2, 2], sends)
+
+
 def gathers_a_sharded_state_alone():
     from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
     from torch.distributed.fsdp import fully_shard

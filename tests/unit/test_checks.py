@@ -25,7 +25,7 @@ def seen(*entries, **limits):
 
 
 def values(*entries):
-    [digest] = digests.digests({}, seen(*entries), [])
+    [digest] = digests.digests({}, seen(*entries), [], [])
     return base64.b64decode(digest["values"])
 
 

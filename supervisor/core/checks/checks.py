@@ -15,6 +15,7 @@ from nccl_supervisor.proto.v1.checks_pb2 import Question, RankChecks
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.checks import not_finite
 from nccl_supervisor.supervisor.core.checks.digests import Clash, DigestComparison
+from nccl_supervisor.supervisor.core.checks.exchanges import ExchangeComparison
 from nccl_supervisor.supervisor.core.checks.slowdown import SlowdownWatch
 from nccl_supervisor.supervisor.core.diagnosis import reasons
 from nccl_supervisor.supervisor.core.diagnosis.observed_ranks import ObservedRanks
@@ -59,6 +60,8 @@ class Checks:
         self._keeping = keeping
         self._next_id = first_id
         self._digests = DigestComparison(len(observed.seen))
+        self._exchanges = ExchangeComparison(len(observed.seen))
+        self._asked_about_splits = False
         self._slowdown = SlowdownWatch()
         self._inquiries: dict[int, _Inquiry] = {}
         self._found: set[Incident.Kind.ValueType] = set()
@@ -72,6 +75,7 @@ class Checks:
             if Incident.MISMATCH not in self._found:
                 for digest in checks.digests:
                     self._digests.add(checks.rank, digest, now)
+                    self._exchanges.add(checks.rank, digest)
             if (inquiry := self._inquiries.get(checks.answers)) and checks.rank in inquiry.question.ranks:
                 inquiry.answers[checks.rank] = checks
 
@@ -103,6 +107,12 @@ class Checks:
                 self._found.add(Incident.MISMATCH)
                 place = Question.Place(backend=clash.group.backend, group=clash.group.name, seq=clash.seq)
                 self._ask(Question(collective=place), _firsts(sides), lambda heard: _wrong_call(clash, sides, heard))
+        if (unequal := self._exchanges.found) and not self._asked_about_splits:
+            self._asked_about_splits = True
+            place = Question.Place(backend=unequal.group.backend, group=unequal.group.name, seq=unequal.entry.seq)
+            self._ask(
+                Question(collective=place), [unequal.transfers[0].sender], lambda heard: _unequal_splits(unequal, heard)
+            )
         if (drift := self._keeping.replicas.drift) and Incident.DIVERGENCE not in self._found:
             self._found.add(Incident.DIVERGENCE)
             asked = _firsts(next(iter(drift.sides.values())))[:2]
@@ -157,6 +167,13 @@ def _wrong_call(clash: Clash, sides: list[list[int]], answers: Answers) -> Verdi
     reason = reasons.WrongCall(clash.group, clash.members, clash.seq, sides, recalled, clash.clean_snapshot)
     is_proved = not any(each.may_be_misnumbered for each in recalled.values())
     return Verdict(Incident.MISMATCH, _minority(sides), reason, proved=is_proved)
+
+
+def _unequal_splits(unequal: reasons.UnequalSplits, answers: Answers) -> Verdict:
+    """It is only reported, since a script may leave room for more than it is sent."""
+    first = unequal.transfers[0]
+    unequal.entry.site.CopyFrom(answers.get(first.sender, RankChecks()).recalled.collective.site)
+    return Verdict(Incident.MISMATCH, sorted({first.sender, first.receiver}), unequal, proved=False)
 
 
 def _slowdown(slowed: reasons.Slowdown, answers: Answers) -> Verdict:

@@ -89,6 +89,7 @@ class UnequalSplits:
     entry: Collective  # As one of the senders recorded it.
     transfers: Sequence[Transfer]  # The first is the one that the verdict names.
     sender_known: bool  # If not, they all go to one aborted rank, and any of them may be the wrong one.
+    returned: bool = False  # The ranks have gone on. Then the entry's site, if it has one, is the sender's.
 
 
 @dataclass(frozen=True)

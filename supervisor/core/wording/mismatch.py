@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nccl_supervisor.proto.text import collective_text, count_text, plain, ranks_text, tensors_text
+from nccl_supervisor.proto.text import collective_text, count_text, plain, ranks_text, site_text, tensors_text
 from nccl_supervisor.supervisor.core.diagnosis import reasons
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
 from nccl_supervisor.supervisor.core.wording import phrases
@@ -65,6 +65,11 @@ def unequal_splits(reason: reasons.UnequalSplits, ranks: Sequence[int], snapshot
             f"{phrases.who(snapshot, ranks)} expected less than one of {senders} sent it, in an all_to_all of {group}"
         )
         details = []
+    if reason.returned:
+        details += (
+            [f"rank {first.sender} called it at {site_text(reason.entry.site)}"] if reason.entry.site.file else []
+        )
+        return Description(summary, details, _SPLITS_HINT)
     details += [f"{ranks_text(some)} called it{site}" for some, site in phrases.by_site(snapshot, ranks, reason.entry)]
     if first.expected is None:
         details.append(_ABORTED.format(f"rank {first.receiver}"))
