@@ -163,6 +163,8 @@ class Monitor:
                 self._observer.poll()
                 if self._lineage:
                     self._lineage.poll()
+                    if not self.channel.connected and self._lineage.is_a_helper:
+                        break  # It was started before its rank had a group.
                 if self._recorder and not self.has_had_group:
                     self._recorder.import_times.sample()
                 if self.channel.connected or self._connect():

@@ -27,6 +27,7 @@ from nccl_supervisor.agent.runtime.clock import TICK_S, Clock
 from nccl_supervisor.agent.runtime.console import Console
 from nccl_supervisor.agent.runtime.record import Recorder
 from nccl_supervisor.agent.runtime.uplink import Uplink
+from nccl_supervisor.agent.workers import unheard
 from nccl_supervisor.agent.workers.rank import Rank, Spawn
 from nccl_supervisor.agent.workers.recorder import RecorderDumps
 from nccl_supervisor.proto.redaction import Secrets
@@ -38,6 +39,7 @@ from nccl_supervisor.proto.v1.report_pb2 import Report
 
 _REPORT_EVERY_S = 1.0
 _ATTACH_S = 10.0
+_SEARCH_EVERY_S = 5.0  # For a trainer that we do not hear, while a rank has no group.
 _NEXT_PROMPT_S = 2.0  # A rank that is stepped through runs for a moment between two prompts.
 _CLOSE_S = 3.0
 _COLLECT_AFTER_S = 2.0  # Once a warm restart is over.
@@ -76,6 +78,8 @@ class Agent(abc.ABC):
         self._slowed_by_standbys = False
         self._all_watched_at = 0.0
         self._debugged_at = -math.inf
+        self._searched_at = 0.0
+        self._searching: asyncio.Task[None] | None = None
         self._take_job(hello)
 
     async def is_fit(self) -> bool:
@@ -351,7 +355,19 @@ class Agent(abc.ABC):
         else:
             self._console.release_our_lines()
 
+    async def _mention_unheard(self, attempt: Attempt) -> None:
+        roots = {number: rank.tree.root_pid for number, rank in attempt.ranks.items() if rank.has_no_group}
+        attached = {pid for rank in attempt.ranks.values() for pid in rank.attached_pids}
+        if roots and (ranks := await asyncio.to_thread(unheard.find, roots, attached, attempt.start.store.port)):
+            self._console.say_once(
+                f"not watching the trainer below {ranks_text(ranks)}: only its wrapper's exit status counts. Install "
+                "this package for the trainer's Python, and pass the NCCL_SUPERVISOR_ variables on to it.",
+                key="unheard",
+            )
+
     def _mention_unwatched(self, now: float) -> None:
+        if self._attempt and now - self._searched_at >= _SEARCH_EVERY_S:
+            self._searched_at, self._searching = now, asyncio.create_task(self._mention_unheard(self._attempt))
         if not (unwatched := [rank.number for rank in self._ranks if rank.unwatched and rank.exit is None]):
             self._all_watched_at = now
         elif now - self._all_watched_at >= _ATTACH_S:

@@ -106,6 +106,18 @@ class Rank:
         return alive and not worker.connected and worker.ended_at is None and worker.silent and bool(worker.thread_id)
 
     @property
+    def has_no_group(self) -> bool:
+        """A Python of it is attached, and neither has had a group nor is making one."""
+        worker = self.listening
+        if not (worker and self.tree.visible):
+            return False
+        return not (_has_had_group(worker) or worker.heartbeat.seems_waiting or worker.blind_spots)
+
+    @property
+    def attached_pids(self) -> set[int]:
+        return {each.pid for each in self._attachments}
+
+    @property
     def finished(self) -> bool:
         """A shell script may die of a signal while its Python is still saving."""
         return self.exit is not None and not (self.worker and self.worker.connected)

@@ -95,6 +95,10 @@ class Lineage:
     def is_below_another(self) -> bool:
         return self._above is not None
 
+    @property
+    def is_a_helper(self) -> bool:
+        return self._above is not None and self._above.shows(Mark.HAS_GROUP)
+
     def poll(self) -> None:
         for mark, holds in ((Mark.HAS_TORCH, "torch" in sys.modules), (Mark.HAS_GROUP, c10d.has_default_group())):
             if holds != self._shown[mark]:
@@ -109,7 +113,7 @@ class Lineage:
             return True
         stack = frames.steps(frames.main_frame())
         makes_group = c10d.has_default_group() or any(step.code.co_name == "init_process_group" for step in stack)
-        return makes_group and not self._above.shows(Mark.HAS_GROUP)
+        return makes_group and not self.is_a_helper
 
 
 @functools.cache

@@ -45,6 +45,13 @@ def test_a_wrapper_under_torchrun(sandbox):
 
 
 @long
+def test_a_trainer_that_we_cannot_get_into_is_mentioned(sandbox):
+    job = sandbox.start("--nproc-per-node=2", WRAPPED, "without_our_variables", "gloo", "stuck")
+
+    job.wait_for(lambda: "not watching the trainer below rank" in job.stderr, "the warning")
+
+
+@long
 def test_a_rank_that_starts_ranks_is_told_how_to_have_them_watched(sandbox):
     job = sandbox.start(SCRIPTS / "spawns.py", "fork", "stuck")
 

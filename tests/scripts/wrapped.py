@@ -33,6 +33,9 @@ elif how == "fork":
     child.start()
     child.join()
     sys.exit(child.exitcode)
+elif how == "without_our_variables":
+    theirs = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_SUPERVISOR_")}
+    sys.exit(subprocess.call(trainer, env=theirs))
 elif how == "with_torch":
     import rig  # noqa: F401
 
