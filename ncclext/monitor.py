@@ -32,6 +32,7 @@ from nccl_supervisor.ncclext.shared.messages import (
     Heartbeat,
     Hello,
     LookRequest,
+    PendingSave,
     WorkerMessage,
     clip,
 )
@@ -79,7 +80,7 @@ class Monitor:
         self._checker = Checker(self._torch, self._observer.groups)
         self._fence = Fence()
         save_gate.install()
-        self._pending_save = SaveTracker(self._observer.is_blocked_on_peers, self._note_save_returned)
+        self._pending_save = SaveTracker(self._observer.is_blocked_on_peers, self._note_end_of_save)
         self._save_is_awaited = False
         self._save_sent: object = None
         self._running = threading.Lock()
@@ -241,10 +242,10 @@ class Monitor:
             self._save_sent = news
             self.channel.send({"pending_save": save})
 
-    def _note_save_returned(self) -> None:
+    def _note_end_of_save(self, failed: PendingSave | None) -> None:
         if os.getpid() == self._pid:  # A fork drops the frames of all other threads.
             self._save_sent = ()
-            self.channel.send({"save_returned": True})
+            self.channel.send({"failed_save": failed} if failed else {"save_returned": True})
 
     def _answer(self, request: LookRequest) -> None:
         look = self._observer.look(request)

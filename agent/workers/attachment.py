@@ -37,7 +37,9 @@ _SAVE_OR_LEAVE = {
     signal.SIGUSR2,
 }
 # A message with one of these keys is passed on at once. So is a heartbeat that differs in `messages.news`.
-_NEWS = frozenset({"thread_id", "look", "links", "blind_spots", "warning", "fenced", "aborted", "pending_save"})
+_NEWS = frozenset(
+    {"thread_id", "look", "links", "blind_spots", "warning", "fenced", "aborted", "pending_save", "failed_save"}
+)
 
 
 class Attachment:
@@ -62,6 +64,7 @@ class Attachment:
         self.saved_at: float | None = None
         self.checks = PendingChecks(on_news)
         self.pending_save: PendingSave | None = None
+        self.failed_save: PendingSave | None = None  # Until it begins another.
         self.save_has_returned = False  # Since it last told of that one.
         self.owes_save = False  # It has yet to answer `ask_for_save`.
         self.dump = b""
@@ -157,6 +160,9 @@ class Attachment:
         if "pending_save" in message:
             save, self.owes_save, self.save_has_returned = message["pending_save"], False, False
             self.pending_save = decode(PendingSave, save) if save else None
+            self.failed_save = None if save and save["in_background"] else self.failed_save
+        if "failed_save" in message:
+            self.pending_save, self.failed_save = None, decode(PendingSave, message["failed_save"])
         if "pause_s" in message:
             self._paused_until = now + message["pause_s"]
             self.moved_at = now

@@ -31,6 +31,7 @@ from nccl_supervisor.proto.v1.observation_pb2 import (
 
 _LAST_WORDS_S = 0.2
 _DUMP_S = 0.3
+_OVER = (PendingSave.DIED, PendingSave.FAILED)
 _SIGNAL_EXPLAINS_EXIT_S = 600.0
 _DUMP_QUIET_S = 0.02
 _STOP_STATUSES = (-signal.SIGTERM, 128 + signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGINT)
@@ -127,7 +128,7 @@ class Rank:
         worker = self.worker
         own = worker.pending_save if worker else None
         if self.cut_save or not (worker and own):
-            return self.cut_save or self.child_save
+            return self.cut_save or self.child_save or (worker.failed_save if worker else None)
         if own.state == PendingSave.WAITS_FOR_PROCESS and self.child_save:
             return PendingSave(
                 state=self.child_save.state, site=self.child_save.site, path=own.path, in_background=True
@@ -140,7 +141,7 @@ class Rank:
 
     @property
     def is_saving(self) -> bool:
-        return not self.cut_save and (save := self.pending_save) is not None and save.state != PendingSave.DIED
+        return not self.cut_save and (save := self.pending_save) is not None and save.state not in _OVER
 
     def attachment(self, pid: int) -> Attachment:
         known = next((each for each in self._attachments if each.pid == pid and each.open_connections), None)

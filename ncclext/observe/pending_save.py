@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from nccl_supervisor.ncclext.shared import frames, reading, save_stacks
 from nccl_supervisor.ncclext.shared.frames import Step
 from nccl_supervisor.ncclext.shared.messages import PendingSave, clip
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _MOST_ACTIVE_FIRST = ("WRITING", "WAITS_FOR_PROCESS", "WAITS_FOR_PEERS")
 # What the libraries' own functions call the place that they write to.
@@ -21,11 +26,16 @@ _PATH_ARGUMENTS = ("checkpoint_id", "storage_writer", "f", "filename")
 class SaveTracker:
     """Where each saving thread stood at the last poll, and since when."""
 
-    def __init__(self, is_blocked_on_peers: Callable[[Step], bool], on_return: Callable[[], None]) -> None:
-        """The first takes the main thread's innermost frame. The second is called by a thread as its save ends."""
+    def __init__(
+        self, is_blocked_on_peers: Callable[[Step], bool], on_end: Callable[[PendingSave | None], None]
+    ) -> None:
+        """The first takes the main thread's innermost frame.
+
+        The second is called by a thread as its save ends, with that save if it has failed.
+        """
         self.pending: PendingSave | None = None
         self._is_blocked_on_peers = is_blocked_on_peers
-        self._on_return = on_return
+        self._on_end = on_end
         self._stood: dict[int, tuple[Step, float]] = {}
 
     def poll(self, *, is_awaited: bool) -> bool:
@@ -59,11 +69,19 @@ class SaveTracker:
         return True
 
     def _mark(self, thread: int) -> None:
-        saving = [
-            frame for frame in frames.walk(sys._current_frames().get(thread)) if save_stacks.is_a_save(frame.f_code)
-        ]
+        stack = frames.walk(sys._current_frames().get(thread))
+        saving = [frame for frame in stack if save_stacks.is_a_save(frame.f_code)]
         if saving and saving[-1].f_trace is None:
-            saving[-1].f_trace = _ReturnMarker(self._on_return)
+            saving[-1].f_trace = _ReturnMarker(lambda: self._on_end(None))
+            tasks = (each for each in stack if each.f_code.co_filename.endswith("/concurrent/futures/thread.py"))
+            futures = (getattr(each.f_locals.get("self"), "future", None) for each in tasks)
+            if future := next(filter(None, futures), None):
+                future.add_done_callback(functools.partial(self._note_result, _path(thread)))
+
+    def _note_result(self, path: str, future: Future[object]) -> None:
+        """A peer's death fails a save within milliseconds, and a script may never ask for the result."""
+        if not future.cancelled() and future.exception() is not None:
+            self._on_end({"state": "FAILED", "site": None, "path": path, "in_background": True})
 
     def _state(self, stack: list[Step], still_s: float) -> str:
         places = list(frames.places(stack))

@@ -409,6 +409,7 @@ class WorkerMessage(TypedDict, total=False):
     recipe: Recipe
     checks: Checks
     pending_save: PendingSave | None  # Whenever it changes, and as the answer to `tell_of_saves`.
+    failed_save: PendingSave  # One in the background has ended with an exception.
     save_returned: bool  # From the saving thread itself, since the process may end before the next poll.
 
 

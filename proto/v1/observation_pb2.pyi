@@ -940,6 +940,8 @@ class PendingSave(google.protobuf.message.Message):
         """Another process does the work, and we cannot see how far that is."""
         DIED: PendingSave._State.ValueType  # 3
         """The worker ended before we did anything to it."""
+        FAILED: PendingSave._State.ValueType  # 4
+        """The rank's last save in the background has raised an exception."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     WRITING: PendingSave.State.ValueType  # 0
@@ -949,6 +951,8 @@ class PendingSave(google.protobuf.message.Message):
     """Another process does the work, and we cannot see how far that is."""
     DIED: PendingSave.State.ValueType  # 3
     """The worker ended before we did anything to it."""
+    FAILED: PendingSave.State.ValueType  # 4
+    """The rank's last save in the background has raised an exception."""
 
     STATE_FIELD_NUMBER: builtins.int
     SITE_FIELD_NUMBER: builtins.int

@@ -91,6 +91,14 @@ def test_a_save_that_waits_for_a_stuck_rank_is_cut_at_once_and_named(sandbox):
 
 
 @long
+def test_a_save_that_a_peers_death_fails_is_named(sandbox):
+    job = sandbox.run(*TWO, SAVES, "with_a_peer_that_dies", "gloo", status=1)
+
+    assert [(each["ranks"], each["cut_saves"]) for each in job.acted_on] == [([1], [0])], job.log
+    assert "the save to checkpoint was cut, and may be incomplete: it raised an exception on rank 0" in job.stderr
+
+
+@long
 def test_our_process_group_outlives_a_save(sandbox):
     job = sandbox.start(*TWO, SAVES, "left_to_the_end", "gloo")
     job.wait_for_output("at the end", 2)

@@ -1,5 +1,6 @@
 """Saves in the background, which wait on rank 1 until the file `disk is back` exists."""
 
+import os
 import threading
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import nccl_supervisor
+from nccl_supervisor.ncclext.runtime.current import monitor
 
 
 class SlowDisk(dcp.FileSystemWriter):
@@ -59,6 +61,18 @@ def without_rank_1():
         threading.Event().wait()
     begin(group)
     rig.step()
+
+
+def with_a_peer_that_dies():
+    group = start()
+    if rig.RANK == 0:
+        begin(group)
+        while not monitor._save_sent:
+            time.sleep(0.01)
+    rig.step()
+    if rig.RANK == 1:
+        os._exit(1)
+    threading.Event().wait()
 
 
 def left_to_the_end():

@@ -36,7 +36,7 @@ class StuckSaves:
         elif now - self._reviewed_at >= _REVIEW_EVERY_S:
             self._reviewed_at, seen = now, life.watch.observed.seen.values()
             saves = [each.pending_save for each in seen if each.HasField("pending_save")]
-            saves = [save for save in saves if save.state != PendingSave.DIED]
+            saves = [save for save in saves if save.state not in (PendingSave.DIED, PendingSave.FAILED)]
             all_wait = bool(saves) and all(save.awaited and save.state == PendingSave.WAITS_FOR_PEERS for save in saves)
             self._waiting_since = min(self._waiting_since, now) if all_wait else math.inf
             is_hopeless = life.state.phase == phases.FENCING and len(saves) < len(seen)
