@@ -6,6 +6,7 @@ ours notes the time and leaves the answer to the others. Other writers are seen 
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -37,7 +38,8 @@ class SaveWatch:
         if not self._is_registered and hasattr(module, "load"):  # By then the module has registered its own.
             self._is_registered = True
             if register := getattr(module, "register_package", None):
-                register(_PRIORITY, self._tag, lambda _storage, _location: None)
+                # A forked trainer has its wrapper's entry too.
+                register(_PRIORITY - os.getpid(), self._tag, lambda _storage, _location: None)
         if self.is_told or not self._is_registered:
             return None
         self.is_told = True
