@@ -16,15 +16,20 @@ MASK = "[redacted]"
 _MAX_VALUES = 1024
 _FRAGMENT = 12  # So much of a long secret is enough to know it by, where a message has been cut short.
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SURE = re.compile(r"(token|secrets?|passw(or)?d|passphrase|apikey|credentials?|webhook|cookie|authorization|dsn)$")
-_LIKELY = frozenset({"key", "auth", "pass", "pat", "sig", "signature", "creds", "hook", "sas"})
+_SURE = re.compile(
+    r"(token|secrets?|passw(or)?d|passphrase|(api|access|secret|private)keys?|credentials?|webhook|cookie"
+    r"|authorization|dsn)$"
+)
+_SHORT_FOR_PASSWORD = frozenset({"pass", "pwd", "pw"})
+_LIKELY = frozenset({"key", "auth", "pat", "sig", "signature", "creds", "hook", "sas"})
 _MAY_FOLLOW = frozenset(
     {"id", "url", "uri", "value", "json", "b", "base", "prod", "dev", "old", "new", "read", "write"}
 )
 _POINTS_TO_ONE = frozenset({"file", "path", "dir", "sock", "name", "type", "mode", "timeout", "enabled", "len"})
 _HARMLESS = re.compile(r"true|false|none|null|auto|[\d.]{1,7}|<.*>|\[.*\]", re.IGNORECASE)
 _RANDOM = re.compile(r"(?<![A-Za-z0-9])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20,}")
-_PASSWORD_IN_URL = re.compile(r"://(?:[^\s/:@]*:)?([^\s/]+)@")
+# With no colon it is a token, or else a user's name such as `root`, which is short and may stand anywhere in a log.
+_PASSWORD_IN_URL = re.compile(r"://(?:[^\s/:@]*:|(?=[^\s/@]{16}))([^\s/]+)@")
 _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])([\w.-]{1,80})(?:\\?["'])?(?: ?[=:] ?| (?=\S))(?=(\\?["'])?([^\s"'&,;)}]{1,1024}))"""
 )
@@ -99,8 +104,10 @@ def _is_secret(name: str, value: str) -> bool:
         return False
     while len(words) > 1 and words[-1] in _MAY_FOLLOW:
         words.pop()
-    if _SURE.search(words[-1]):
+    if _SURE.search(words[-1]) or words[-2:] == ["api", "keys"]:
         return True
+    if words[-1] in _SHORT_FOR_PASSWORD:  # MYSQL_PWD is one, and neither the shell's PWD nor --pass=second is.
+        return not value.startswith("/") and len(value) >= (8 if value.isalpha() else 6)
     if any(map(_SURE.search, words)):  # TOKEN_FOR_CI is one, and --token-mixer=attention is not.
         return not (value.isalpha() and value.islower() and len(value) < 12)
     return words[-1] in _LIKELY and len(value) >= 8

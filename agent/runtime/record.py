@@ -101,6 +101,8 @@ class Recorder:
         for error in (seen.look.error, seen.look.handling):
             if error.type:
                 error.message, error.traceback = map(self._secrets.hide_known, (error.message, error.traceback))
+        for stack in seen.look.stacks:
+            stack.thread = self._secrets.hide_known(stack.thread)
 
     def note_incident(self, notice: Notice, attempt: int) -> None:
         self._incident = notice if notice.ends_attempt else self._incident

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import stat
 
 from nccl_supervisor.proto.log_files import MAX_PIECE_BYTES
@@ -11,6 +12,7 @@ from nccl_supervisor.proto.redaction import Secrets
 from nccl_supervisor.proto.v1.node_record_pb2 import LogFile, LogPattern, LogPiece
 
 _OVERLAP_BYTES = 4096  # Read before a tail, so that a secret which its start would cut is seen whole.
+_COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")  # It would part a name from its value, or a secret in two.
 
 
 def read(file: LogFile, offset: int | None, count: int) -> LogPiece:
@@ -34,7 +36,7 @@ def read(file: LogFile, offset: int | None, count: int) -> LogPiece:
 def read_redacted(file: LogFile, offset: int | None, count: int, secrets: Secrets) -> LogPiece:
     count = min(count, MAX_PIECE_BYTES - _OVERLAP_BYTES)
     piece = read(file, offset and max(offset - _OVERLAP_BYTES, 0), count + _OVERLAP_BYTES)
-    data = secrets.hide(piece.data.decode(errors="replace")).encode()
+    data = secrets.hide(_COLOUR.sub("", piece.data.decode(errors="replace"))).encode()
     if len(data) > count:
         data = data[-count:]
         data = data.partition(b"\n")[2] or data

@@ -32,7 +32,8 @@ while not os.path.exists("finish"):
     time.sleep(0.05)
 """
 LEAKS = """
-import os, sys, time
+import os, sys, threading, time
+threading.Thread(target=threading.Event().wait, name=f"upload {os.environ['HF_TOKEN']}", daemon=True).start()
 print(dict(os.environ), sys.argv, open("token").read(), os.environ["HF_TOKEN"], sep="\\n")
 print("<script>alert(1)</script> last words", file=sys.stderr)
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -194,6 +195,7 @@ def test_a_bundle_has_what_a_vendor_asks_for_and_no_secret(sandbox):
         assert [text for text in [*wanted, "GPU-hours", "the launcher&#x27;s log"] if text not in page] == []
         assert not re.search(r"<(script|link|img|a)\b", page)
         assert json.loads(document)["jobs"][0]["incidents"][0]["kind"] == "crash"
+    assert "thread upload [redacted]" in while_running[0]
     assert "Stacks" in while_running[0].partition("Where the ranks are now")[2]
     assert "is not a bundle" in refusal(sandbox, "bundle", "-o", "leaks.py")
     assert (sandbox.folder / "leaks.py").read_text() == LEAKS

@@ -21,7 +21,10 @@ def knowing(environment=None, command=()):
 
 @pytest.mark.parametrize(
     "name",
-    ["HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID", "PGPASSWORD", "SLACK_WEBHOOK_URL"],
+    [
+        *("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "AWS_ACCESS_KEY_ID", "PGPASSWORD"),
+        *("SLACK_WEBHOOK_URL", "MYSQL_PWD", "SMTP_PW", "SECRETKEY", "OPENAI_API_KEYS"),
+    ],
 )
 @pytest.mark.parametrize("printed", [str, repr, json.dumps, urllib.parse.quote_plus])
 def test_a_variables_value_goes_however_it_is_printed(name, printed):
@@ -33,6 +36,7 @@ def test_a_variables_value_goes_however_it_is_printed(name, printed):
     ("value", "secret"),
     [
         ("postgres://me:sesame@db/runs", "sesame"),
+        ("https://made-up-with-no-user@git.invalid/x", "made-up-with-no-user"),
         ("Ab3" * 9, "Ab3" * 9),
         ("https://store.invalid/data?sv=1&sig=madeup123", "madeup123"),
     ],
@@ -81,11 +85,28 @@ def test_lookalikes_stay():
     environment = {"TOKENIZERS_PARALLELISM": "false", "HF_TOKEN_PATH": "/home/me/token", "MAX_TOKEN": "4096"}
     environment |= {"PWD": "/home/me", "HOSTNAME": "trainer-7d9f8b6c5-x2k4j", "USE_AUTH_TOKEN": "true"}
     command = ["--tokenizer", "gpt2-large", "--sort-key", "length", "--eos_token=<|endoftext|>", "--token-file=/t/x"]
-    command += ["--token-mixer", "attention"]
+    environment |= {"DATABASE_URL": "postgres://train@db/runs", "REMOTE": "ssh://root@host/root/train.py"}
+    command += ["--token-mixer", "attention", "--pass=second", "--sort-keys", "length,name"]
     code = "token = tokenizer(text1); KeyError: 'weights'; key = cache[index1]; tokens: 1234567890"
     text = " ".join([*environment.values(), *command, code])
 
     assert knowing(environment, command).hide(text) == text
+
+
+def test_a_short_password_goes_too():
+    assert knowing({"DB_PASS": "abc123"}, ["--pwd", "s3same"]).hide_known("abc123 s3same") == f"{MASK} {MASK}"
+
+
+def test_colours_hide_no_secret_in_a_tail(tmp_path):
+    lines = [
+        "\x1b[36mapi_key\x1b[0m=\x1b[35mmadeUp12345\x1b[0m",
+        "\x1b[1mhf_" + "madeUp1" * 4,
+        "open-\x1b[1;36m42\x1b[0m",
+    ]
+    (tmp_path / "log").write_text("\n".join(lines))
+    piece = log_reading.read_redacted(LogFile(path=str(tmp_path / "log")), None, 1000, Secrets(["open-42"]))
+
+    assert piece.data.decode().split() == [f"api_key={MASK}", MASK, MASK]
 
 
 @pytest.mark.parametrize("count", range(90, 150, 7))
