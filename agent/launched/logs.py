@@ -51,7 +51,7 @@ class Logs:
         self._consoles = {Streams.STDOUT: stdout, Streams.STDERR: stderr}
         self._pumps: dict[tee.Pump, threading.Thread] = {}
         self._has_teed: set[Streams] = set()
-        self._warned = False
+        self._warned = self._has_given_up = False
         self._disabled = self._settings.folder == Path(os.devnull)
         has_files = any([*self._settings.redirects.values(), *self._settings.tee.values()])
         self.kept = not self._disabled and (has_files or self._settings.folder is not None)
@@ -94,14 +94,17 @@ class Logs:
 
     def flush(self, patience_s: float, is_hurried: Callable[[], bool]) -> None:
         """Waits for the console's reader to take what `--tee` has for it. A pager may pause for minutes."""
-        say, moved_at, before = self._consoles[Streams.STDERR].say_once, time.monotonic(), 0
+        say, before = self._consoles[Streams.STDERR].say_once, 0
+        began_at = moved_at = time.monotonic()
         while (unshown := self._unshown_bytes()) or any(thread.is_alive() for thread in self._pumps.values()):
+            now = time.monotonic()
             if unshown != before:
-                moved_at, before = time.monotonic(), unshown
-            if (still_s := time.monotonic() - moved_at) >= patience_s:
-                if not unshown:
-                    return
-                if is_hurried() or still_s >= _SLOW_READER_S:
+                moved_at, before = now, unshown
+            if not unshown and now - moved_at >= patience_s:  # Some other process holds a worker's pipe.
+                return
+            if unshown and now - began_at >= patience_s:
+                if is_hurried() or now - moved_at >= _SLOW_READER_S:
+                    self._has_given_up = True
                     say(f"nobody has read the last {size_text(unshown)} of output. It is in {self.folder}")
                     return
                 say("waiting for the rest of the output to be read. Ctrl-C ends the wait.")
@@ -157,7 +160,8 @@ class Logs:
 
         def show(lines: list[bytes]) -> None:
             self._has_teed.add(stream)
-            self._consoles[stream].write(b"".join(lines), had_room=True)
+            if not self._has_given_up:  # The exit would wait for these too.
+                self._consoles[stream].write(b"".join(lines), had_room=True)
             unmarked = ((line, line.removeprefix(os.fsencode(prefix))) for line in lines if needles)
             if wanted := b"".join(line for line, own in unmarked if any(needle in own for needle in needles)):
                 path = folder / f"filtered_{_NAMES[stream]}.log"

@@ -264,6 +264,25 @@ def test_a_signal_ends_the_wait_for_a_reader_and_the_log_says_where_the_rest_is(
     job.process.stdout.close()
 
 
+def test_a_signal_ends_the_wait_for_a_reader_that_is_only_slow(sandbox):
+    script = sandbox.script("for line in range(40_000):\n    print(f'{line:999}')")
+    job = sandbox.start("--tee=1", "--log-dir=logs", script, stdout=subprocess.PIPE)
+
+    with job.process.stdout as reader:
+        pieces = []
+
+        def read_some():
+            pieces.append(os.read(reader.fileno(), 1 << 16))
+            return pieces[-1]
+
+        job.wait_for(lambda: read_some() and "waiting for the rest" in job.stderr, "the notice")
+        job.process.terminate()
+        wait_for(lambda: not read_some(), "the launcher to exit")
+
+    assert sum(map(len, pieces)) < 30 << 20
+    assert "nobody has read the last" in job.finish().stderr
+
+
 def test_a_companion_makes_its_workers_socket_again(sandbox):
     script = 'echo "$NCCL_SUPERVISOR_SOCKET"; until [ -e finish ]; do sleep 0.1; done'
     (job := sandbox.agent("--", "sh", "-c", script)).wait_for_output("\n")
