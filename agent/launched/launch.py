@@ -49,7 +49,6 @@ class Launch:
     store_port: int  # 0: any.
     store_is_public: bool  # Other machines must reach it.
     logs: LogSettings
-    run_id_is_made_up: bool = False
     standbys: bool = False
     standbys_use_gpus: bool = False
     preload: tuple[str, ...] = ()

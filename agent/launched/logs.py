@@ -111,11 +111,10 @@ class Logs:
             time.sleep(_POLL_S)
 
     def _make_folder(self, job: str) -> Path:
-        """Its name begins with the run id, as torchrun's does, unless that is one which nobody could look for."""
+        """Its name begins with the run id, as torchrun's does: a script can find it by TORCHELASTIC_RUN_ID."""
         run_id = self._launch.run_id
         name = os.fsencode(re.sub(r"[^\w.-]", "_", job))[:_MAX_NAME_BYTES].decode(errors="ignore")
-        parts = [] if self._launch.run_id_is_made_up else [run_id.replace("/", "_")]
-        prefix = "_".join([*parts, *[name] * (job != run_id), time.strftime("%Y-%m-%d_%H-%M-%S_")])
+        prefix = "_".join([run_id.replace("/", "_"), *[name] * (job != run_id), time.strftime("%Y-%m-%d_%H-%M-%S_")])
         base = self._settings.folder
         try:
             if base is None:

@@ -174,6 +174,13 @@ def test_the_files_of_another_launcher_are_found(sandbox):
     assert "\nhello\n" in said(sandbox, "logs", "night")
 
 
+def test_a_script_finds_the_log_folder_by_its_run_id_as_under_torchrun(sandbox):
+    script = 'cd logs/"$TORCHELASTIC_RUN_ID"_* && touch mine'
+    sandbox.run("--standalone", "--log-dir=logs", "--no-python", "sh", "-c", script)
+
+    assert len(list(sandbox.folder.glob("logs/*_sh-*/mine"))) == 1
+
+
 def test_a_bundle_has_what_a_vendor_asks_for_and_no_secret(sandbox):
     sandbox.script("made-up-of-the-file", "token")
     sandbox.script(LEAKS, "leaks.py")

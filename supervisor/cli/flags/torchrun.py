@@ -141,7 +141,6 @@ def launch(
         environment=trust.environment_without_token(),
         workers=workers,
         run_id=(meeting.keeps_run_id and flags["rdzv_id"]) or str(uuid.uuid4()),
-        run_id_is_made_up=not (meeting.keeps_run_id and flags["rdzv_id"]),
         role=flags["role"],
         virtual_local_rank=flags["virtual_local_rank"],
         signals_to_handle=",".join(each.name for each in values.signals(flags["signals_to_handle"])),
