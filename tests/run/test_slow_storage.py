@@ -44,3 +44,12 @@ def test_a_rank_that_only_has_a_file_open_there_is_idle(sandbox, mount):
 
     assert [(incident["kind"], incident["ranks"]) for incident in job.acted_on] == [("hang", [0])]
     assert re.search(r"rank 0 is idle at .*threading.Event\(\).wait\(\)", job.stderr), job.log
+
+
+def test_ranks_that_all_wait_for_the_mount_are_reported_and_go_on(sandbox, mount):
+    flags = ["--nproc-per-node=2", f"--hang-timeout={HANG_TIMEOUT_S}"]
+    job = sandbox.start(*flags, SCRIPTS / "slow_storage.py", "all_read", "gloo", env={"SLOW_FILE": str(mount.file)})
+    job.wait_for(lambda: "ranks 0-1 are waiting for a file system at slow_storage.py" in job.stderr, "the report")
+    mount.answer()
+
+    assert [(each["kind"], each["action"]) for each in job.finish(0).report["incidents"]] == [("stall", "none")]

@@ -27,6 +27,11 @@ def reads():
         FILE.read_bytes()
 
 
+def all_read():
+    rig.start()
+    FILE.read_bytes()
+
+
 def reads_in_a_loaders_thread():
     rig.start()
     if rig.RANK == 0:
