@@ -42,7 +42,9 @@ def test_it_shows_who_waits_for_whom(sandbox):
     )
 
     def waiting():
-        return [each for each in sandbox.json("status") if re.search("0, 2 have .* #21 .* is idle", str(each["waits"]))]
+        return [
+            each for each in sandbox.json("status") if re.search("0, 2 have .* #21 .* is polling", str(each["waits"]))
+        ]
 
     [report] = job.wait_for(waiting, "the wait to show")
     assert (report["version"], report["job"], report["state"], report["attempt"]) == (1, "llama", "running", 0)
@@ -54,7 +56,7 @@ def test_it_shows_who_waits_for_whom(sandbox):
     assert all("script.py" in psutil.Process(rank["pid"]).cmdline()[-1] for rank in report["ranks"])
     table = sandbox.command("status").stdout
     assert re.search(r"^0 .* waiting +all_reduce #21 +[\d.]+ +1 +script.py:9$", table, re.M), table
-    assert re.search(r"rank 1 is idle at script.py:\d+ .*\(acting in \d+ s\)", table), table
+    assert re.search(r"rank 1 is polling at script.py:\d+ .*\(acting in \d+ s\)", table), table
     (sandbox.folder / "finish").touch()
 
     job.finish()
