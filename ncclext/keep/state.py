@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from nccl_supervisor.ncclext.backends import c10d
 from nccl_supervisor.ncclext.keep import dtensors, replicas, tree
@@ -186,11 +187,31 @@ def _read_alone(value: Value) -> object:
         state = value.read()
     except Exception as error:
         raise tree.UnkeepableError(f"its state_dict() raises {error!r}") from error
-    if c10d.count_collectives() != before:  # A rank may skip a snapshot, and the others would then hang.
+    # A rank may skip a snapshot, and the others would then hang. The count also moves with any other thread's calls.
+    if c10d.count_collectives() != before and _runs_a_collective(value):
         raise tree.UnkeepableError(
             "its state_dict() runs a collective. Each rank must give its own part, as FSDP2 does"
         )
     return state
+
+
+class _CollectiveSpotter(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Sees the operators of one thread only."""
+
+    has_seen_one = False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(each is not torch.Tensor for each in types):
+            return NotImplemented  # A DTensor goes first, and we then see what it does with its parts.
+        self.has_seen_one |= "c10d" in operator.namespace
+        return operator(*args, **(kwargs or {}))
+
+
+def _runs_a_collective(value: Value) -> bool:
+    """If it does, the count has moved on every member, so they all read it again."""
+    with _CollectiveSpotter() as spotter:  # type: ignore[no-untyped-call]
+        value.read()
+    return bool(spotter.has_seen_one)
 
 
 def _place_in_world() -> tuple[int, int]:
