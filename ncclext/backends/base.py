@@ -96,6 +96,13 @@ class Backend:
         """One group's entries without the calls that the backend has refused, where it can tell."""
         return entries
 
+    def since_last_refusal(self, info: GroupInfo, entries: Unit) -> tuple[int, Unit]:
+        """How many refused calls have been seen to take a number, and the entries that surely follow just so many.
+
+        Unlike `accepted`, it renumbers nothing, since ranks learn of a refusal at different times.
+        """
+        return 0, entries
+
     def units(self, info: GroupInfo | None, entries: Unit) -> list[Unit]:
         """Split one group's entries into units of work."""
         return [[entry] for entry in entries]

@@ -94,7 +94,9 @@ def signature(unit: Unit) -> str:
     op = op_of(last)
     if op not in _SAME_SIZE_EVERYWHERE:
         return op
-    return f"{op} {sum(map(math.prod, last['input_sizes']))} {' '.join(sorted(set(last['input_dtypes'])))}"
+    # A rank without data often passes `torch.tensor([])`, whatever the dtype of the others' empty tensors.
+    count = sum(map(math.prod, last["input_sizes"]))
+    return f"{op} {count} {' '.join(sorted(set(last['input_dtypes']))) if count else ''}"
 
 
 def _name(entry: Entry) -> str:

@@ -14,6 +14,7 @@ from nccl_supervisor.ncclext.shared import frames
 
 _FLUSH_POLL_S = 0.05
 _COUNTED_AFTER_S = 0.25  # The hooks record a call just before Gloo counts it.
+_REFUSED_IF_OVERTAKEN_BY = 8
 
 
 class Gloo(Backend):
@@ -32,6 +33,7 @@ class Gloo(Backend):
             lambda stacks: native_module()._dump_fr_trace(True, stacks, False),
         )
         self._refused: weakref.WeakKeyDictionary[GroupInfo, int] = weakref.WeakKeyDictionary()
+        self._overtaken: weakref.WeakKeyDictionary[GroupInfo, tuple[int, int]] = weakref.WeakKeyDictionary()
         self._used: weakref.WeakSet[GroupInfo] = weakref.WeakSet()
 
     @functools.cached_property
@@ -84,6 +86,24 @@ class Gloo(Backend):
             for entry in entries
             if entry["op_id"] not in refused
         ]
+
+    def since_last_refusal(self, info: GroupInfo, entries: Unit) -> tuple[int, Unit]:
+        """A slow call that passes for a refused one only keeps this rank from being compared."""
+        if not self.fed_by_hooks:
+            return 0, entries
+        count, last_id = self._overtaken.get(info, (0, -1))
+        calls = [entry for entry in entries if entry["op_id"] > last_id and not entry["is_p2p"]]
+        finished_later, since = sum(not _is_open(entry) for entry in calls), []
+        for entry in calls:
+            finished_later -= not _is_open(entry)
+            if not _is_open(entry) or not finished_later:
+                since.append(entry)
+            elif finished_later >= _REFUSED_IF_OVERTAKEN_BY:
+                count, since = count + 1, []
+                self._overtaken[info] = count, entry["op_id"]
+            else:
+                break
+        return count, since
 
     def units(self, info: GroupInfo | None, entries: Unit) -> list[Unit]:
         units = super().units(info, entries)

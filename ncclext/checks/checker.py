@@ -108,7 +108,7 @@ class Checker:
         return self._torch.guarded("compare collectives", read, [])
 
     def _digests(self, recorded: Recorded, until: float, *, is_last: bool) -> list[Digest]:
-        group, info, units = recorded
+        group, info, numbering, units = recorded
         # One rank may capture a collective while another replays it, and only the first then counts it.
         if len(info.members) < LEAST_MEMBERS or "launched" in group:
             return []
@@ -127,7 +127,8 @@ class Checker:
         before = [snapshot for snapshot, begun_at in snapshots if begun_at <= last.issued_at]
         self._covered[info], self._reads[-1][info] = _Covered(max(seen), max(before, default=covered.snapshot)), seen
         assert self._torch.place is not None
-        return list(digests.digests(group, seen, marks, digests.exchanges(units, seen, self._torch.place[1])))
+        splits = digests.exchanges(units, seen, self._torch.place[1])
+        return list(digests.digests(group, numbering, seen, marks, splits))
 
     def _recall(self, place: Place) -> Recalled | None:
         for info, seen in (pair for read in reversed(self._reads) for pair in read.items()):

@@ -50,7 +50,9 @@ def by_number(
     return found
 
 
-def digests(group: Group, seen: Mapping[int, Seen], marks: list[Mark], splits: list[Exchange]) -> Iterator[Digest]:
+def digests(
+    group: Group, numbering: str, seen: Mapping[int, Seen], marks: list[Mark], splits: list[Exchange]
+) -> Iterator[Digest]:
     numbers = range(max(min(seen), max(seen) - _MAX_COLLECTIVES), max(seen) + 1)
     signatures, arguments = ({seq: each[field] for seq, each in seen.items()} for field in (0, 1))
     for texts in (signatures, arguments):
@@ -59,6 +61,7 @@ def digests(group: Group, seen: Mapping[int, Seen], marks: list[Mark], splits: l
             packed = base64.b64encode(struct.pack(f"<{len(values)}H", *values)).decode()
             yield Digest(
                 group=group,
+                numbering=numbering,
                 of_arguments=texts is arguments,
                 first_seq=numbers[0],
                 values=packed,

@@ -37,6 +37,7 @@ class Recorded(NamedTuple):
 
     group: Group
     info: GroupInfo
+    numbering: str  # Another rank's numbers stand for the same collectives only if it has the same.
     units: list[Unit]
 
 
@@ -205,8 +206,12 @@ class Groups:
             for name, record in records.items():
                 if record.state and (own := _own_entries(record, by_group.get(name, {}))):
                     self._torch.arguments.add_to(own, name, record.members)
-                    units = backend.units(record.info, backend.accepted(record.state, own, live=record.live))
-                    yield Recorded(self._group(name, record), record.state.info, units)
+                    _count_creations(record, by_group[name], own)
+                    # Ranks may yet count a name's groups differently, once a short-lived one has left the recorder.
+                    recorder_id = own[0]["pg_id"] if record.creation > 1 else ""
+                    refused, own = backend.since_last_refusal(record.state.info, own)
+                    numbering, units = f"{recorder_id}/{refused}", backend.units(record.info, own)
+                    yield Recorded(self._group(name, record), record.state.info, numbering, units)
 
     def locate(self) -> None:
         """Find the lines that issued NCCL's collectives. The main thread has long moved on from them."""
@@ -327,10 +332,15 @@ def _own_entries(record: _Record, creations: dict[int, list[Entry]]) -> list[Ent
     return own
 
 
+def _count_creations(record: _Record, creations: dict[int, list[Entry]], own: list[Entry]) -> None:
+    """Polls miss a group that lives for less than one of them."""
+    earlier = sum(not own or recorder_id < own[0]["pg_id"] for recorder_id in creations)
+    record.creation = max(record.creation, earlier + 1)
+
+
 def _update(record: _Record, creations: dict[int, list[Entry]]) -> None:
     state, own = record.state, _own_entries(record, creations)
-    earlier = sum(not own or recorder_id < own[0]["pg_id"] for recorder_id in creations)
-    record.creation = max(record.creation, earlier + 1)  # Polls miss a group that lives for less than one of them.
+    _count_creations(record, creations, own)
     own = record.backend.accepted(state, own, live=record.live) if state else own
     record.units = record.backend.units(record.info, own)
     window = record.units[-RECENT_WHEN_DEEP:]

@@ -247,6 +247,7 @@ class Digest(TypedDict):
     first_seq: int
     values: str  # As base64.
     marks: list[Mark]
+    numbering: str
     exchanges: list[Exchange]
 
 

@@ -42,12 +42,15 @@ class Digest(google.protobuf.message.Message):
     FIRST_SEQ_FIELD_NUMBER: builtins.int
     VALUES_FIELD_NUMBER: builtins.int
     MARKS_FIELD_NUMBER: builtins.int
+    NUMBERING_FIELD_NUMBER: builtins.int
     EXCHANGES_FIELD_NUMBER: builtins.int
     of_arguments: builtins.bool
     """It is of roots and operators, and not of operations, sizes and dtypes."""
     first_seq: builtins.int
     values: builtins.bytes
     """Two bytes for each collective, from that one on. They are zero where the rank does not know."""
+    numbering: builtins.str
+    """Two ranks' numbers stand for the same collectives only if this is the same too."""
     @property
     def group(self) -> nccl_supervisor.proto.v1.observation_pb2.Group:
         """Only its backend, name, description, members and creation are set."""
@@ -68,10 +71,11 @@ class Digest(google.protobuf.message.Message):
         first_seq: builtins.int = ...,
         values: builtins.bytes = ...,
         marks: collections.abc.Iterable[global___Digest.Mark] | None = ...,
+        numbering: builtins.str = ...,
         exchanges: collections.abc.Iterable[nccl_supervisor.proto.v1.observation_pb2.Collective] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["group", b"group"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exchanges", b"exchanges", "first_seq", b"first_seq", "group", b"group", "marks", b"marks", "of_arguments", b"of_arguments", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exchanges", b"exchanges", "first_seq", b"first_seq", "group", b"group", "marks", b"marks", "numbering", b"numbering", "of_arguments", b"of_arguments", "values", b"values"]) -> None: ...
 
 global___Digest = Digest
 

@@ -191,6 +191,17 @@ def test_what_differs_by_right_is_no_incident(sandbox, backend):
     assert "all_reduce on Int[256]" in mismatch["summary"]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("story", "ends_wrongly"),
+    [("all_make_a_refused_call", True), ("one_makes_a_refused_call", False), ("makes_its_group_again", True)],
+)
+def test_numbers_that_stand_for_different_collectives_are_not_compared(sandbox, story, ends_wrongly):
+    job = start(sandbox, story, "gloo", "--on-wrong-collective=report", ranks=2).finish()
+
+    assert ["Int[256]" in each["summary"] for each in job.acted_on] == [True] * ends_wrongly, job.log
+
+
 # CUDA graphs
 
 

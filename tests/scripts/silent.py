@@ -294,6 +294,42 @@ def healthy_until_told():
         kept.commit(loss=loss)
 
 
+def _refused_calls(ranks):
+    """Rank 0 is idle at most reads, and the others are not."""
+    start()
+    if RANK in ranks:
+        with contextlib.suppress(RuntimeError):
+            dist.all_gather([ones(1)], ones())
+    for size in range(1, 8):
+        for _ in range(4):
+            dist.all_reduce(ones(size))
+        time.sleep(0.2 if RANK else 0.6)
+
+
+def all_make_a_refused_call():
+    """The wrong collective shows that they are still compared."""
+    _refused_calls(range(WORLD))
+    dist.all_reduce(ones(dtype=torch.int32 if RANK == 1 else torch.float32))
+
+
+def one_makes_a_refused_call():
+    _refused_calls([1])
+
+
+def makes_its_group_again():
+    """Rank 0 alone has the short-lived groups for longer than a poll."""
+    for fold in range(1, 6):
+        for is_short in (True, False):
+            dist.init_process_group(BACKEND, f"file://{Path.cwd()}/{fold}{is_short}", rank=RANK, world_size=WORLD)
+            for _ in range(1 if is_short else 12):
+                dist.all_reduce(ones(fold))
+                time.sleep(0.3 * (RANK == 0) if is_short else 0.08)
+            if fold == 5 and not is_short:
+                dist.all_reduce(ones(dtype=torch.int32 if RANK == 1 else torch.float32))
+                return
+            dist.destroy_process_group()
+
+
 # CUDA graphs
 
 

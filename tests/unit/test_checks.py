@@ -2,6 +2,7 @@
 
 import base64
 import math
+import threading
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ def seen(*entries, **limits):
 
 
 def values(*entries):
-    [digest] = digests.digests({}, seen(*entries), [], [])
+    [digest] = digests.digests({}, "", seen(*entries), [], [])
     return base64.b64decode(digest["values"])
 
 
@@ -36,6 +37,7 @@ def values(*entries):
         (entry(1, "all_to_all", [(3,)]), entry(1, "all_to_all_single", [(5,)]), True),
         (entry(1, "gather", [(3,)]), entry(1, "gather", []), True),
         (entry(1, "_all_gather_base"), entry(1, "all_gather"), True),
+        (entry(1, sizes=[(0,)], dtype="Long"), entry(1, sizes=[(0,)]), True),
         (entry(1, sizes=[(9,)]), entry(1), False),
         (entry(1, dtype="Int"), entry(1), False),
         (entry(1, "broadcast"), entry(1), False),
@@ -116,5 +118,21 @@ def test_a_value_whose_state_takes_a_collective_is_refused():
     try:
         with pytest.raises(TypeError, match=r"gathered cannot be kept: its state_dict\(\) runs a collective"):
             nccl_supervisor.keep(gathered=Gathered())
+    finally:
+        dist.destroy_process_group()
+
+
+def test_one_that_is_read_while_another_thread_runs_a_collective_is_not():
+    class Interrupted:
+        load_state_dict = print
+
+        def state_dict(self):
+            (thread := threading.Thread(target=dist.barrier)).start()
+            thread.join()
+            return {"weights": torch.ones(2).detach()}
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert nccl_supervisor.keep(value=Interrupted()).step == 0
     finally:
         dist.destroy_process_group()

@@ -104,7 +104,7 @@ class DigestComparison:
     def add(self, rank: int, digest: Digest, now: float) -> None:
         group = digest.group
         among = members(group.members, self._world_size)
-        key = group.backend, group.name, group.creation, among, digest.of_arguments
+        key = group.backend, group.name, group.creation, digest.numbering, among, digest.of_arguments
         if rank not in among or len(digest.values) % 2:
             return
         if (history := self._histories.get(key)) is None:

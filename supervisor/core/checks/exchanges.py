@@ -27,7 +27,7 @@ class ExchangeComparison:
         for told in digest.exchanges if rank in among else ():
             if self.found:
                 return
-            key = group.backend, group.name, group.creation, among, told.seq
+            key = group.backend, group.name, group.creation, digest.numbering, among, told.seq
             # Copies, since a part would keep the node's whole message.
             entry = Collective(op="all_to_all", seq=told.seq, sends=told.sends, expects=told.expects)
             entries = self._open.setdefault(key, {})
