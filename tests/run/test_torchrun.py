@@ -257,7 +257,8 @@ def test_in_a_shell_script_the_python_with_the_group_speaks_for_the_rank(sandbox
 def test_a_workers_children_stay_dormant(sandbox):
     script = sandbox.script(
         "import multiprocessing, subprocess, sys\n"
-        "subprocess.run([sys.executable, '-c', 'import sys; print(\"nccl_supervisor\" in sys.modules); 1 / 0'])\n"
+        "is_touched = 'len(os.listdir(\"/proc/self/task\")) > 1 or sys.excepthook is not sys.__excepthook__'\n"
+        "subprocess.run([sys.executable, '-c', f'import os, sys; print({is_touched}); 1 / 0'])\n"
         "child = multiprocessing.get_context('fork').Process(target=__import__('ctypes').string_at, args=[0])\n"
         "child.start()\n"
         "child.join()\n"
