@@ -42,7 +42,10 @@ def _start(launch_environment: Mapping[str, str]) -> None:
     if not launched:
         _separate_torchruns_attempts()
     if CLAIM_VARIABLE in os.environ:
-        _join_rank()
+        if _has_replaced_the_rank():
+            _join_rank()
+        else:
+            _await_torch(_join_rank)
         return
     if not (launched or by_torchrun):
         _await_torch(lambda: _attach_by_group(os.path.abspath(socket)))
@@ -66,27 +69,30 @@ def _start(launch_environment: Mapping[str, str]) -> None:
     attach.as_launched(socket, recorder)
 
 
-def _join_rank() -> None:
-    from nccl_supervisor.ncclext.runtime.lineage import Claim, Mark
+def _has_replaced_the_rank() -> bool:
+    """By `exec`. A rank leads its session."""
+    if os.getsid(0) != os.getpid():
+        return False
+    from nccl_supervisor.ncclext.runtime.lineage import Claim
 
+    return Claim.inherited().of_nearest_ancestor() is None
+
+
+def _join_rank() -> None:
+    from nccl_supervisor.ncclext import attach
+    from nccl_supervisor.ncclext.runtime.lineage import Claim, Mark
+    from nccl_supervisor.ncclext.shared import settings
+
+    if CLAIM_VARIABLE not in os.environ:  # The script has cleared its environment.
+        return
     claim = Claim.inherited()
     above = claim.of_nearest_ancestor()
-
-    def attach_now() -> None:
-        from nccl_supervisor.ncclext import attach
-        from nccl_supervisor.ncclext.shared import settings
-
-        if above is None:  # The first Python has replaced its program with this one, or has ended.
-            settings.prepare_for_torch()
-            attach.as_claimed(claim)
-        elif not above.shows(Mark.HAS_GROUP):
-            settings.prepare_for_torch()
-            attach.below(above)
-
-    if above is None and os.getsid(0) == os.getpid():
-        attach_now()
-    else:
-        _await_torch(attach_now)
+    if above is None:  # The first Python has replaced its program with this one, or has ended.
+        settings.prepare_for_torch()
+        attach.as_claimed(claim)
+    elif not above.shows(Mark.HAS_GROUP):
+        settings.prepare_for_torch()
+        attach.below(above)
 
 
 def _attach_by_group(socket: str) -> None:
