@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.sandbox import BACKENDS, SCRIPTS
+from support.sandbox import BACKENDS, SCRIPTS, TORCHRUN
 
 SCRIPT = SCRIPTS / "silent.py"
 FAULT_STEP = 60
@@ -149,6 +149,15 @@ def test_the_job_fails_if_the_same_step_goes_bad_again(sandbox):
 
     assert [named(each) for each in job.acted_on] == [("numeric", [], "restart"), ("numeric", [], "fail")]
     assert all(map(holds_the_fault, job.acted_on)) and "commit(loss=loss)" in job.acted_on[0]["hint"]
+
+
+@pytest.mark.long
+def test_a_job_that_is_to_fail_does_so_though_its_launcher_has_restarts_left(sandbox):
+    command = *TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=2", SCRIPT, "nan_in_the_loss", "gloo"
+    job = sandbox.agent("--on-bad-numbers=fail", "--", *command).finish(1)
+
+    assert [named(each) for each in job.acted_on] == [("numeric", [1], "fail")], job.log
+    assert (job.report["state"], first_steps(job)) == ("failed", [0]), job.log
 
 
 @pytest.mark.long

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from nccl_supervisor.proto import timeouts
 from nccl_supervisor.proto.v1 import supervisor_pb2 as pb
 from nccl_supervisor.proto.v1.observation_pb2 import Call
-from nccl_supervisor.proto.v1.report_pb2 import Report
+from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import DEFAULT_GROUP, Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.diagnosis.watch import Watch
@@ -32,6 +32,7 @@ class ExternalPolicy(Policy):
     """We follow the launcher. It holds when workers were first offered or signalled, and when a launcher last ended."""
 
     _signalled_at = _offered_at = _left_at = math.inf
+    _has_declined_restart = False
 
     def start_or_end(self, now: float) -> None:
         life = self._life
@@ -40,7 +41,12 @@ class ExternalPolicy(Policy):
         if leavers and len(leavers) == len(nodes):
             life.change_plan(self._ending([node.leaving for node in leavers if node.leaving]))
             life.end_job(now)
+        elif self._must_fail and _offers(nodes) and not any(node.sidecar for node in nodes):
+            self._dismiss(leavers, now)
+            self._decline_restart()
         elif chosen := _complete_world(nodes):
+            if self._must_fail:
+                life.out.say(job_log.SIDECAR_CANNOT_DECLINE_RESTART)
             self._start(chosen, now)
         else:
             self._dismiss(leavers, now)
@@ -91,7 +97,8 @@ class ExternalPolicy(Policy):
         self._life.end_attempt(now, job_ends=self._life.state.plan.cause == Report.ALL_NODES_LOST)
 
     def on_greeting(self, node: Node) -> None:
-        if self._life.state.stop_wanted and node.keeps_state:  # An earlier release would signal its launcher twice.
+        is_wanted = self._life.state.stop_wanted or self._has_declined_restart
+        if is_wanted and node.keeps_state:  # An earlier release would signal its launcher twice.
             self._life.out.send([node], pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM, reminder=True)))
 
     def on_spare(self, node: Node) -> None:
@@ -121,6 +128,20 @@ class ExternalPolicy(Policy):
     def let_leavers_go(self, now: float) -> None:
         """A node's part ends with its launcher."""
 
+    @property
+    def _must_fail(self) -> bool:
+        """A flag says that the last attempt's fault ends the job, whatever restarts the launcher has."""
+        attempt = self._life.attempt
+        fault = None if attempt is None else self._life.journal.fault_of(attempt)
+        return fault is not None and fault.result in (Incident.TOLD_TO_FAIL, Incident.BAD_AGAIN)
+
+    def _decline_restart(self) -> None:
+        life = self._life
+        if not self._has_declined_restart:
+            self._has_declined_restart = True
+            life.out.say(job_log.DECLINING_RESTART)
+            life.out.send(life.roster.connected, pb.SupervisorMessage(stop=pb.Stop(signal=signal.SIGTERM)))
+
     def _start(self, chosen: list[Node], now: float) -> None:
         offers = [node.ready.offer for node in chosen if node.ready]
         start = pb.Start(
@@ -146,6 +167,8 @@ class ExternalPolicy(Policy):
     def _ending(self, leavings: list[pb.Leaving]) -> pb.Plan:
         life, plan = self._life, self._life.state.plan
         success = plans.success(life.state.restarts, plan.reason if plan.state == Report.SUCCEEDED else "")
+        if self._has_declined_restart:
+            return plans.failure(Report.FAULT)
         if number := max(leaving.signal for leaving in leavings):
             return (
                 plans.stop_by_operator(number) if life.state.stop_wanted else plans.stop_by_signal(number, final=True)

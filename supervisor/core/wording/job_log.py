@@ -17,6 +17,10 @@ STAYS_TO_SUPERVISE = "this node gets no more ranks, and stays on to supervise th
 NO_WORKERS_YET = "waiting for the launcher to start workers"
 RESTART_FOR_OPERATOR = "restarting, since an operator has asked for it. This uses none of --max-restarts."
 EXTERNAL_RESTART = "ending the workers, since an operator has asked for a restart. Their launcher counts it."
+DECLINING_RESTART = "sending SIGTERM to the launcher, which has started new workers though the job is to fail"
+SIDECAR_CANNOT_DECLINE_RESTART = (
+    "the job was to fail, but its launcher has restarted it, and a sidecar cannot stop that"
+)
 BLOCKING_WAIT = (
     "blocking wait is set and takes precedence over async error handling: PyTorch runs no watchdog. "
     "Hangs are still named."
