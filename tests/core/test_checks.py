@@ -246,6 +246,12 @@ def test_longer_sequences_blame_nobody_though_one_rank_always_has_more_to_do(len
     assert found and not any(slowed.late for _, _, slowed in found)
 
 
+def test_a_job_that_slows_down_further_while_it_is_judged_is_judged_again():
+    found, _ = slowdowns(lambda _, step: 0.01 if step < 3000 else 0.02 if step < 3500 else 0.04, 120)
+
+    assert [round(slowed.slow_s / slowed.usual_s) for _, _, slowed in found] == [2, 2]
+
+
 @pytest.mark.parametrize(("reasons", "ranks"), [(0x44, [1]), (0x4, None)])
 def test_if_no_rank_is_late_a_throttled_gpu_is_named_and_otherwise_only_the_log_tells(reasons, ranks):
     job = cluster(facts={"heartbeat": {"usual_step_s": 0.5}}).run(20)

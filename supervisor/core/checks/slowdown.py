@@ -61,7 +61,8 @@ class SlowdownWatch:
             self._begin_again(totals, [step_s])
             return None
         knows_past = len(self._past) >= _LEAST_PAST_SAMPLES and step - self._first.step >= _LEAST_PAST_STEPS
-        if knows_past and step_s >= statistics.median(self._past) * (_BACK_TO_USUAL if self._rose else _SLOWER):
+        is_slow = step_s >= statistics.median(self._past) * (_BACK_TO_USUAL if self._rose else _SLOWER)
+        if knows_past and self._before and is_slow:
             self._rose = self._rose or totals
             self._slow.append(step_s)
             return self._judge(self._first, self._rose, totals)

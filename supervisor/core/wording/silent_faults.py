@@ -111,7 +111,8 @@ def _slower(reason: reasons.Slowdown) -> str:
 
 
 def _waits(reason: reasons.Slowdown) -> str:
-    return f"ranks spend up to {reason.share_since:.0%} of their time in collectives, after {reason.share_before:.0%}"
+    before = f"where they spent {reason.share_before:.0%} before"
+    return f"ranks spend up to {reason.share_since:.0%} of their time in collectives, {before}"
 
 
 def _gpu_lines(reason: reasons.Slowdown, ranks: Sequence[int]) -> Iterator[str]:
