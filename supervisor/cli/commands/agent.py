@@ -52,7 +52,7 @@ _MAX_SOCKET_PATH = 107
 )
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND]")
 def agent(command: tuple[str, ...], **flags: Any) -> None:
-    """Watch workers that another launcher starts, and restarts.
+    """Watch workers that another launcher, or the script itself, starts.
 
     With a command it is that command's companion. Without one it is a sidecar, for the workers that attach to its
     socket.

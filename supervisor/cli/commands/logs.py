@@ -56,7 +56,7 @@ def logs(
 ) -> None:
     """Show what the rank at fault wrote around an incident, or what any rank wrote in any attempt.
 
-    The output must be kept in files, as with --tee=3 --log-dir=logs.
+    The output must be kept in files, as with --tee or --redirects.
 
     \b
     Examples:
