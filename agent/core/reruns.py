@@ -9,12 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from nccl_supervisor.proto import backoff
 from nccl_supervisor.proto.transport import MAX_RESTARTS
 from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.proto.v1.supervisor_pb2 import Offer, Plan
-
-_SHORT_RUN_S = 60.0
-_RUNS_WITHOUT_BACKOFF = 2
 
 
 @dataclass
@@ -62,6 +60,5 @@ class Reruns:
     def charge(self, lasted_s: float) -> float:
         """Returns the back-off."""
         self.used += 1
-        self.short_runs = self.short_runs + 1 if lasted_s < _SHORT_RUN_S else 0
-        doublings = min(self.short_runs - _RUNS_WITHOUT_BACKOFF - 1, 30)
-        return min(2.0**doublings, self.max_backoff_s) if doublings >= 0 else 0.0
+        self.short_runs = backoff.count_short(self.short_runs, lasted_s)
+        return backoff.delay_s(self.short_runs, self.max_backoff_s)

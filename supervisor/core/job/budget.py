@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from nccl_supervisor.proto import backoff
 from nccl_supervisor.proto.v1.job_state_pb2 import JobState
 from nccl_supervisor.proto.v1.observation_pb2 import Frame
 from nccl_supervisor.proto.v1.report_pb2 import Incident, Report
@@ -17,9 +18,6 @@ from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapsho
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Verdict
 from nccl_supervisor.supervisor.core.job import plans, repeats
 from nccl_supervisor.supervisor.core.wording import budget as words
-
-_SHORT_ATTEMPT_S = 60.0
-_RESTARTS_WITHOUT_BACKOFF = 2
 
 
 class Charge(NamedTuple):
@@ -44,7 +42,7 @@ def charge(state: JobState, spec: JobSpec, verdict: Verdict, snapshot: Snapshot,
     state.ClearField("last_hang")
     if verdict.kind == Incident.HANG and (site := snapshot.ranks[verdict.ranks[0]].site):
         state.last_hang.CopyFrom(Frame(file=site.file, line=site.line))
-    state.short_attempts = state.short_attempts + 1 if lasted_s < _SHORT_ATTEMPT_S else 0
+    state.short_attempts = backoff.count_short(state.short_attempts, lasted_s)
     if verdict.scripts_returned:
         return Charge(Incident.TRAINING_WAS_OVER, plans.success(state.restarts))
     if verdict.in_teardown:
@@ -64,8 +62,7 @@ def charge(state: JobState, spec: JobSpec, verdict: Verdict, snapshot: Snapshot,
 
 
 def backoff_s(state: JobState, spec: JobSpec) -> float:
-    doublings = min(state.short_attempts - _RESTARTS_WITHOUT_BACKOFF - 1, 30)
-    return min(2.0**doublings, spec.max_backoff_s) if doublings >= 0 else 0.0
+    return backoff.delay_s(state.short_attempts, spec.max_backoff_s)
 
 
 def limits(state: JobState, spec: JobSpec) -> Limits:
