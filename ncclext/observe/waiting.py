@@ -47,7 +47,9 @@ def limit_s(frame: FrameType | None, call: Call | None) -> float | None:
         # `monitored_barrier` fills in Gloo's default, which is no choice of the script's.
         caller = next((each for each in stack if not frames.in_torch(each.f_code.co_filename)), stack[0])
         return timeout_s if timeout_s != _GLOO_TIMEOUT_S or _passes_timeout(caller, call["name"], 1) else None
-    if library := list(itertools.takewhile(lambda each: _TAKES_A_TIMEOUT.search(each.f_code.co_filename), stack)):
+    # A wait for another process ends in a selector. So does an event loop's, whose timeout is only its next timer.
+    callers = stack[1:] if stack[0].f_code.co_filename.endswith("/selectors.py") else stack
+    if library := list(itertools.takewhile(lambda each: _TAKES_A_TIMEOUT.search(each.f_code.co_filename), callers)):
         timeout = (
             library[-1].f_locals.get("timeout") if frames.in_standard_library(library[-1].f_code.co_filename) else 0
         )

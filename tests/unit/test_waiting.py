@@ -3,9 +3,11 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import multiprocessing
 import os
 import queue
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -75,6 +77,24 @@ def test_the_limit_of_a_wait_in_the_standard_library(timeout):
     for wait, release in [(items.get, lambda: items.put(1)), (future.result, lambda: future.set_result(1))]:
         with standing_in(lambda wait=wait: wait(timeout=timeout), "wait", release) as thread:
             assert waiting.limit_s(frame_of(thread), None) == timeout
+
+
+@pytest.mark.parametrize("timeout", [None, 300])
+def test_the_limit_of_a_wait_for_another_process(timeout):
+    items, (reader, writer) = multiprocessing.Queue(), multiprocessing.Pipe()
+    child = subprocess.Popen(["sleep", "600"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    waits = [(child.communicate, child.kill), (reader.poll, lambda: writer.send(1))]
+    for wait, release in waits + ([(items.get, lambda: items.put(1))] if timeout else []):
+        with standing_in(lambda wait=wait: wait(timeout=timeout), "select", release) as thread:
+            assert waiting.limit_s(frame_of(thread), None) == pytest.approx(timeout, abs=10)
+
+
+def test_an_event_loops_next_timer_is_no_limit():
+    loop = asyncio.new_event_loop()
+    loop.call_later(300, print)
+    with standing_in(loop.run_forever, "select", lambda: loop.call_soon_threadsafe(loop.stop)) as thread:
+        assert waiting.limit_s(frame_of(thread), None) is None
+    loop.close()
 
 
 class Handle:
