@@ -10,6 +10,7 @@ import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _IS_STANDBY = "NCCL_SUPERVISOR_STANDBY_FD" in os.environ
+_OLDEST_PYTHON = (3, 10)
 
 
 def _step_aside() -> None:
@@ -37,6 +38,8 @@ def _start() -> None:
     environment = dict(os.environ)
     if "NCCL_SUPERVISOR_ATTEMPT" in environment or _IS_STANDBY:
         _restore_users_path()
+    if "NCCL_SUPERVISOR_CLAIM" in environment and sys.version_info < _OLDEST_PYTHON:
+        return  # A tool that a rank runs, maybe to read its output. If it is the trainer, the agent says so.
     # By its location: the worker's Python may have another version of the package, or none.
     package = os.path.dirname(os.path.dirname(_HERE))
     _load(importlib.util.spec_from_file_location("nccl_supervisor", os.path.join(package, "__init__.py")))

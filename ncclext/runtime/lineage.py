@@ -13,6 +13,7 @@ import functools
 import json
 import os
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from nccl_supervisor.ncclext.backends import c10d
@@ -48,13 +49,7 @@ class Claim(NamedTuple):
         os.environ[CLAIM_VARIABLE] = json.dumps(self._replace(hello={**self.hello, "pid": 0, "attempt": None}))
 
     def of_nearest_ancestor(self) -> Claim | None:
-        pid = os.getppid()
-        with contextlib.suppress(OSError):
-            while pid:
-                if (claim := self.for_process(pid)).shows(Mark.HAS_CLAIM):
-                    return claim
-                pid = int(procfs.stat(pid)[4])
-        return None
+        return next((claim for claim in map(self.for_process, _ancestors()) if claim.shows(Mark.HAS_CLAIM)), None)
 
     @property
     def place(self) -> tuple[int, int]:
@@ -114,6 +109,17 @@ class Lineage:
         stack = frames.steps(frames.main_frame())
         makes_group = c10d.has_default_group() or any(step.code.co_name == "init_process_group" for step in stack)
         return makes_group and not self.is_a_helper
+
+
+def _ancestors() -> Iterator[int]:
+    """Nearest first. After `os.system("python evaluate.py &")` only the session still leads to the rank."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        while pid:
+            yield pid
+            pid = int(procfs.stat(pid)[4])
+    if (leader := os.getsid(0)) != os.getpid():
+        yield leader
 
 
 @functools.cache
