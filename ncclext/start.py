@@ -113,7 +113,7 @@ def _separate_torchruns_attempts() -> None:
             listener.remove()
 
     if attempt_store.is_needed():
-        restarts = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         listener = imports.Listener(note)
 
 
