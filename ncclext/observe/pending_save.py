@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from nccl_supervisor.ncclext.observe import source
 from nccl_supervisor.ncclext.shared import frames, reading, save_stacks
 from nccl_supervisor.ncclext.shared.frames import Step
 from nccl_supervisor.ncclext.shared.messages import PendingSave, clip
@@ -119,12 +120,21 @@ def background_saves() -> dict[int, list[Step]]:
         for thread, stack in stacks.items()
         if not stack[-1].code.co_filename.endswith(frames.OUR_THREADS)
         and save_stacks.is_saving(list(frames.places(stack)))
+        and not _sleeps_between_saves(stack)
     }
 
 
 def is_distributed_save_under_way() -> bool:
     steps = (step for stack in background_saves().values() for step in stack)
     return any("/torch/distributed/checkpoint/" in step.code.co_filename for step in steps)
+
+
+def _sleeps_between_saves(stack: list[Step]) -> bool:
+    """As a thread does that runs `save_periodically`."""
+    step, *callers = stack
+    if not reading.sleeps(step) or reading.in_save(frames.places(callers)):
+        return False
+    return source.repeats_until_stopped(step.code.co_filename, step.line or 0)
 
 
 def _main_is_saving(stack: list[Step]) -> bool:

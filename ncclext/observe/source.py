@@ -30,6 +30,20 @@ def loop_checks_something(file: str, line: int) -> bool | None:
 
 
 @functools.lru_cache(maxsize=256)
+def repeats_until_stopped(file: str, line: int) -> bool:
+    """Whether this line is a whole statement of a loop like `while not stop.is_set()`, with which its function ends."""
+    function = next((node for node in reversed(_around(file, line)) if isinstance(node, ast.FunctionDef)), None)
+    loop = function.body[-1] if function else None
+    if not (isinstance(loop, ast.While) and isinstance(loop.test, ast.UnaryOp)):
+        return False
+    flag = loop.test.operand
+    is_flag = _name(flag) == "is_set" if isinstance(flag, ast.Call) else isinstance(flag, ast.Name | ast.Attribute)
+    # A loop that only sleeps awaits the end of a save, and one that can be left may be trying it again.
+    repeats = any(_outward_calls(loop)) and not any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(loop))
+    return is_flag and repeats and any(isinstance(each, ast.Expr) and _spans(each, line) for each in loop.body)
+
+
+@functools.lru_cache(maxsize=256)
 def passes_timeout(file: str, line: int, function: str, position: int) -> bool:
     """Whether this line calls the function with a timeout, by name or as the argument at that position."""
     for call in _around(file, line):

@@ -15,7 +15,7 @@ import time
 import pytest
 
 from nccl_supervisor.agent.workers import dumps
-from nccl_supervisor.ncclext.observe import polling, waiting
+from nccl_supervisor.ncclext.observe import pending_save, polling, waiting
 from nccl_supervisor.ncclext.shared import frames, reading
 from nccl_supervisor.proto.text import site_text
 from nccl_supervisor.proto.v1.observation_pb2 import Frame
@@ -195,6 +195,42 @@ def test_a_thread_polls_if_it_wakes_and_its_loop_checks_something(function, inne
         assert any(looks) == polls
         watch.forget()
         assert not watch.look(frames.steps(frame_of(thread)), settled=True)
+
+
+def save_periodically(stop, sleep):
+    while not stop.is_set():
+        sleep()
+        os.path.exists("/never")
+
+
+def save_with_retries(stop, sleep):
+    while not stop.is_set():
+        sleep()
+        if os.path.exists("/never"):
+            break
+
+
+def save_and_await_the_writer(stop, sleep):
+    while not stop.is_set():
+        sleep()
+
+
+def save_in_parts(stop, sleep):
+    for _ in range(1):
+        sleep()
+
+
+@pytest.mark.parametrize("function", [save_periodically, save_with_retries, save_and_await_the_writer, save_in_parts])
+def test_a_thread_that_sleeps_between_its_saves_is_not_saving(function):
+    stop, alarm = threading.Event(), queue.SimpleQueue()
+
+    def release():
+        stop.set()
+        alarm.put(1)
+
+    with standing_in(lambda: function(stop, alarm.get), function.__name__, release) as thread:
+        wait_for(lambda: reading.sleeps(frames.step(frame_of(thread))), "the sleep")
+        assert (thread.ident in pending_save.background_saves()) == (function is not save_periodically)
 
 
 LIBRARY = ("/env/site-packages/torchmetrics/metric.py", 5, "compute")
