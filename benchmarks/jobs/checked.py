@@ -29,7 +29,7 @@ poll, in_step = own_checker.poll, replicas.Replicas.in_step
 def poll_in_turns() -> object:
     """A read comes once in each turn of the kind `read`, and finds a recorder that is full of new entries."""
     if kind == "off":
-        own_checker._arguments.turn(on=False)
+        own_checker._torch.arguments.note_frequent(on=False)
         return []
     own_checker._due_at = time.time() + 1
     if reads_due and time.time() >= reads_due[0]:

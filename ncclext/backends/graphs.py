@@ -28,7 +28,7 @@ class Graphs:
             self._is_listening = True
             listeners = {"capture_begin": self._note_begin, "capture_end": self._note_end, "replay": self._note_replay}
             for method, listener in listeners.items():
-                tracepoints.Tracepoint(getattr(graph, method), listener).turn(on=True)
+                tracepoints.add(getattr(graph, method), listener)
 
     def launched(self, state: GroupState) -> int | None:
         """None unless a graph has captured one of the group's collectives."""

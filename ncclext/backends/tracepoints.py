@@ -20,15 +20,10 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 _listeners: dict[int, Listener] = {}  # By the id of a code object, whose own hash is slow.
 
 
-class Tracepoint:
-    """One function and its listener. It is off at first."""
-
-    def __init__(self, function: Callable[..., object], listener: Listener) -> None:
-        self._code = inspect.unwrap(function).__code__
-        _listeners[id(self._code)] = listener
-
-    def turn(self, *, on: bool) -> None:
-        _monitoring.set_local_events(_tool(), self._code, _monitoring.events.PY_START if on else 0)
+def add(function: Callable[..., object], listener: Listener) -> None:
+    code = inspect.unwrap(function).__code__
+    _listeners[id(code)] = listener
+    _monitoring.set_local_events(_tool(), code, _monitoring.events.PY_START)
 
 
 def are_possible() -> bool:

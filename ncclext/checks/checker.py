@@ -9,9 +9,9 @@ from collections import deque
 from typing import NamedTuple
 
 from nccl_supervisor.ncclext.backends import c10d, cuda
+from nccl_supervisor.ncclext.backends.arguments import MAX_NOTES
 from nccl_supervisor.ncclext.backends.base import GroupInfo
 from nccl_supervisor.ncclext.checks import digests, schedule
-from nccl_supervisor.ncclext.checks.arguments import MAX_CALLS, Arguments
 from nccl_supervisor.ncclext.checks.digests import Seen
 from nccl_supervisor.ncclext.observe.groups import Groups, Recorded
 from nccl_supervisor.ncclext.shared import frames, steps
@@ -41,7 +41,6 @@ class Checker:
     def __init__(self, torch: c10d.Torch, groups: Groups) -> None:
         self._torch = torch
         self._groups = groups
-        self._arguments = Arguments()
         self._covered: weakref.WeakKeyDictionary[GroupInfo, _Covered] = weakref.WeakKeyDictionary()
         self._reads: deque[_Read] = deque(maxlen=_READS_REMEMBERED)
         self._began_at: float | None = None  # At the first collective.
@@ -63,8 +62,7 @@ class Checker:
                 found = self._read(until=now - _SETTLED_S, is_last=False)
                 self._read_s.append(time.thread_time() - started)
             self._plan(now)
-        is_wanted = now >= self._listen_from
-        self._torch.guarded("see roots and operators", lambda: self._arguments.turn(on=is_wanted), None)
+        self._torch.arguments.note_frequent(on=now >= self._listen_from)
         return found
 
     def last_digests(self, *, ended_well: bool) -> list[Digest]:
@@ -97,7 +95,7 @@ class Checker:
         self._due_at = (now // (period_s := self._period_s()) + 1) * period_s
         self._counts.append((time.monotonic(), self._groups.count))
         (then, before), (later, count) = self._counts
-        self._listen_from = self._due_at - MAX_CALLS * (later - then) / max(count - before, 1) - 2 * POLL_S
+        self._listen_from = self._due_at - MAX_NOTES * (later - then) / max(count - before, 1) - 2 * POLL_S
 
     def _read(self, *, until: float, is_last: bool) -> list[Digest]:
         def read() -> list[Digest]:
@@ -113,9 +111,8 @@ class Checker:
         if len(info.members) < LEAST_MEMBERS or "launched" in group:
             return []
         covered = self._covered.get(info, _Covered(0, 0))
-        arguments = self._arguments.of(info, [unit[-1] for unit in units])
         only_finished = not is_last and not info.backend.counters_stand_still
-        seen = digests.by_number(units, arguments, after_seq=covered.seq, until=until, only_finished=only_finished)
+        seen = digests.by_number(units, after_seq=covered.seq, until=until, only_finished=only_finished)
         if not seen:
             return []
         snapshots = list(steps.sealed)

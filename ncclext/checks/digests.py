@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nccl_supervisor.ncclext.backends import entries
-from nccl_supervisor.ncclext.backends.entries import Unit
+from nccl_supervisor.ncclext.backends.entries import Entry, Unit
 from nccl_supervisor.ncclext.shared.messages import Digest, Exchange, Group, Mark
 
 _MAX_COLLECTIVES = 1 << 14
@@ -30,12 +30,10 @@ class Seen(NamedTuple):
     dtype: str
 
 
-def by_number(
-    units: Sequence[Unit], arguments: Iterable[str], *, after_seq: int, until: float, only_finished: bool
-) -> dict[int, Seen]:
+def by_number(units: Sequence[Unit], *, after_seq: int, until: float, only_finished: bool) -> dict[int, Seen]:
     """The collectives that are safe to compare. The oldest unit may be the end of a batch, which has no signature."""
     found: dict[int, Seen] = {}
-    for unit, given in zip(units, arguments, strict=True):
+    for unit in units:
         entry = unit[-1]
         seq, issued_at = entry["collective_seq_id"], entry["time_created_ns"] / 1e9
         if seq <= after_seq or not (signature := entries.signature(unit)):
@@ -46,8 +44,19 @@ def by_number(
             del found[seq]
             break
         sizes, dtypes = entry["input_sizes"] or [()], entry["input_dtypes"] or [""]
-        found[seq] = Seen(signature, given, issued_at, entry["record_id"], tuple(sizes[0]), dtypes[0])
+        found[seq] = Seen(signature, _arguments(entry), issued_at, entry["record_id"], tuple(sizes[0]), dtypes[0])
     return found
+
+
+def _arguments(entry: Entry) -> str:
+    """Such as "dst=0, op=SUM". Empty unless all are known."""
+    root, operator = entry.get("root"), entry.get("operator")
+    if root is None and not operator:
+        return ""
+    op = entries.op_of(entry)
+    if op == "reduce":
+        return f"dst={root}, op={operator}" if root is not None and operator else ""
+    return f"op={operator}" if operator else f"{'dst' if op == 'gather' else 'src'}={root}"
 
 
 def digests(

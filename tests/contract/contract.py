@@ -62,6 +62,8 @@ OPTIONS = {
     "reduce": "ReduceOptions",
     "gather": "GatherOptions",
     "all_to_all_single": "AllToAllOptions",
+    "all_reduce": "AllreduceOptions",
+    "reduce_scatter": "ReduceScatterOptions",
 }
 FILES = (
     "distributed/rendezvous.py",
@@ -133,6 +135,10 @@ expect("Backend.options._timeout", lambda job: job.native.options._timeout == ti
 expect("Backend.get_error", lambda job: job.native.get_error().name == "SUCCESS", nccl)
 expect("ProcessGroupGloo.create_device", lambda job: hasattr(job.c.ProcessGroupGloo, "create_device"))
 expect("_abort_process_group", lambda job: inspect.signature(job.c10d._abort_process_group).bind())
+expect(
+    "rendezvous._rendezvous_handlers",
+    lambda job: {"env", "tcp"} <= set(sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers),
+)
 expect("_C._c10d_init", lambda job: callable(job.torch._C._c10d_init))
 expect("_C._distributed_c10d.TCPStore", lambda job: "master_listen_fd" in job.c.TCPStore.__init__.__doc__)
 expect("_C._cuda_hasPrimaryContext", lambda job: callable(job.torch._C._cuda_hasPrimaryContext), cuda_build)

@@ -24,7 +24,7 @@ READERS = [
     REPOSITORY / "ncclext/observe/groups.py",
     *(REPOSITORY / "ncclext/checks").glob("*.py"),
 ]
-OUR_OWN_KEYS = {"site", "issued_by", "root", "sends", "expects"}
+OUR_OWN_KEYS = {"site", "issued_by", "root", "operator", "sends", "expects"}
 PYTHONS_OWN_NAMES = {"_replace", "_getframe"}  # Of a NamedTuple, and of `sys`.
 
 

@@ -48,9 +48,9 @@ def holds_the_fault(incident):
 @pytest.mark.parametrize(
     ("story", "odd", "usual"),
     [
-        ("wrong_dtype", "all_reduce on Int[256]", "all_reduce on Float[256]"),
+        pytest.param("wrong_dtype", "all_reduce on Int[256]", "all_reduce on Float[256]", marks=pytest.mark.long),
         pytest.param("wrong_size", "broadcast on Float[252]", "broadcast on Float[256]", marks=pytest.mark.long),
-        pytest.param("wrong_operator", "with op=MAX", "with op=SUM", marks=NEEDS_TRACEPOINTS),
+        ("wrong_operator", "with op=MAX", "with op=SUM"),
     ],
 )
 def test_a_wrong_collective_that_returns_is_named_and_what_came_of_it_is_never_restored(
@@ -67,7 +67,6 @@ def test_a_wrong_collective_that_returns_is_named_and_what_came_of_it_is_never_r
     assert len(finish(sandbox, job).acted_on) == 1
 
 
-@NEEDS_TRACEPOINTS
 @pytest.mark.parametrize("backend", NCCL)
 def test_so_is_a_broadcast_from_another_root(sandbox, backend):
     incident = found(job := start(sandbox, "wrong_root", backend))

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 import nccl_supervisor
+from nccl_supervisor.ncclext.backends.arguments import Arguments
+from nccl_supervisor.ncclext.backends.gloo import Gloo
 from nccl_supervisor.ncclext.checks import digests, schedule
-from nccl_supervisor.ncclext.checks.arguments import Call, matched
 from nccl_supervisor.ncclext.keep.losses import Losses
 
 
@@ -22,7 +23,7 @@ def entry(seq, name="all_reduce", sizes=((8,),), dtype="Float", **more):
 
 def seen(*entries, **limits):
     limits = {"after_seq": 0, "until": math.inf, "only_finished": True} | limits
-    return digests.by_number([[each] for each in entries], [""] * len(entries), **limits)
+    return digests.by_number([[each] for each in entries], **limits)
 
 
 def values(*entries):
@@ -61,20 +62,28 @@ def test_a_snapshot_is_marked_as_clean_only_for_the_collectives_after_its_commit
     assert [(mark["seq"], mark["snapshot"]) for mark in marks] == [(3, 70), (4, 71), (5, 72)]
 
 
-def test_arguments_go_to_the_entry_that_their_call_made_and_to_no_other():
-    def call(second, op, operator=None, *root):
-        return Call(int(second * 1e9), "0", op, operator, *(root or ("", None, None)))
+def test_operators_are_noted_only_while_they_are_wanted_and_go_to_the_entry_that_their_call_made(monkeypatch):
+    for name in (name for name in vars(dist.distributed_c10d) if name.endswith("Options")):
+        options = getattr(dist.distributed_c10d, name)
+        monkeypatch.setattr(options, "__init__", vars(options)["__init__"])
+    arguments, one = Arguments(), torch.ones(1)
+    arguments.install(dist.distributed_c10d)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        recorded = Gloo().recorder.entries_to_compare
+        dist.barrier()
+        arguments.note_frequent(on=True)
+        dist.all_reduce(one, dist.ReduceOp.MAX)
+        dist.group.WORLD.allreduce([one]).wait()  # As DDP does.
+        dist.reduce(one, 0, dist.ReduceOp(dist.ReduceOp.MIN))
+        dist.broadcast(one, group_src=0)
+        arguments.note_frequent(on=False)
+        dist.all_reduce(one)
+        arguments.add_to(own := recorded()[-6:], "0", [5])
+    finally:
+        dist.destroy_process_group()
 
-    calls = [
-        call(5.5, "all_reduce", dist.ReduceOp.MIN),  # Its entry may have left the recorder.
-        call(6.5, "all_reduce", dist.ReduceOp.MAX),
-        call(8.5, "broadcast", None, "src", None, 1),
-        call(9.5, "broadcast", None, "src", None, None),
-        call(10.5, "reduce_scatter", dist.ReduceOp.SUM),  # Gloo runs that as an all_reduce.
-    ]
-    recorded = [entry(6), entry(7), entry(8), entry(9, "broadcast"), entry(10, "broadcast"), entry(11)]
-
-    assert list(matched(calls, recorded, [4, 6])) == ["", "op=MAX", "", "src=6", "", ""]
+    assert [each.arguments for each in seen(*own).values()] == ["", "op=MAX", "", "dst=5, op=MIN", "src=5", ""]
 
 
 def test_reads_become_rarer_with_age_and_cost_and_every_period_divides_the_longer_ones():
