@@ -285,6 +285,8 @@ class Monitor:
     def _fence_unless_saving(self, deadline: float) -> None:
         save = self._pending_save.pending
         if save is None or time.monotonic() >= deadline:
+            # A restart without a fault has asked for no evidence, and would resume from what has not been compared.
+            self._send_digests(self._checker.last_digests(ended_well=False))
             self._fence_by, self._fenced = None, True
             writes = save is not None and save["state"] != "WAITS_FOR_PEERS"
             self.channel.send({"fenced": self._fence.close() and not writes and self._observer.groups.can_abort})

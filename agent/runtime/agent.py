@@ -270,7 +270,8 @@ class Agent(abc.ABC):
     def _observe(self, only: Iterable[Rank] | None = None, *, whole: bool = False) -> None:
         if ranks := self._ranks if only is None else list(only):
             seen = [rank.observation(whole=whole) for rank in ranks]
-            checks = [each for rank in ranks if rank.worker for each in rank.worker.checks.take(rank.number)]
+            heard = ranks if self._uplink.link.connected else []  # Digests are sent only once.
+            checks = [each for rank in heard if rank.worker for each in rank.worker.checks.take(rank.number)]
             for each in seen:
                 self._recorder.hide_secrets(each)
             self._handle(events.Observed(seen, self._slowed_by_standbys, checks))

@@ -86,6 +86,31 @@ def test_a_later_launch_does_not_resume_from_after_a_wrong_collective(sandbox):
 
 
 @pytest.mark.long
+def test_a_restart_that_comes_before_the_next_read_does_not_resume_from_after_it(sandbox):
+    job = start(sandbox, "wrong_long_before_a_read", "gloo", ranks=2)
+    job.wait_for(lambda: first_steps(job), "the first step")
+    job.wait_for(lambda: int(sandbox.json("status")[0]["keeping"]["kept_step"] or 0) > FAULT_STEP, "a spoiled step")
+    assert sandbox.command("restart", "silent").returncode == 0
+    job.wait_for(lambda: len(first_steps(job)) == 2, "the restart")
+
+    assert (first_steps(job), named(found(job))) == ([0, 0], ("mismatch", [0, 1], "none")), job.log
+
+
+@pytest.mark.long
+def test_one_that_comes_while_no_supervisor_runs_is_found_by_the_next(sandbox):
+    daemon = sandbox.serve()
+    job = start(sandbox, "wrong_when_told", "gloo", f"--supervisor={daemon.address}")
+    job.wait_for(lambda: first_steps(job), "the first step")
+    daemon.process.kill()
+    daemon.process.wait()
+    (sandbox.folder / "mismatch").touch()
+    job.wait_for_output("has been read")
+    sandbox.serve(port=daemon.port)
+
+    assert named(found(job)) == ("mismatch", [1], "fail"), job.log
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_one_that_recurs_is_found_though_the_recorder_holds_only_a_moment(sandbox, backend):
     small = {"TORCH_FR_BUFFER_SIZE": "1000", "TORCH_NCCL_TRACE_BUFFER_SIZE": "1000"}

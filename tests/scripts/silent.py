@@ -82,6 +82,24 @@ def wrong_dtype():
     _wrong_once(lambda is_due: dist.all_reduce(ones(dtype=torch.int32 if is_due else torch.float32)))  # wrong
 
 
+def wrong_long_before_a_read():
+    from nccl_supervisor.ncclext.checks import schedule
+
+    schedule.SHORTEST_S = 1e9
+    wrong_dtype()
+
+
+def wrong_when_told():
+    trainer, called_at = Trainer(), None
+    for _ in trainer.steps():
+        is_due = RANK == 1 and called_at is None and Path("mismatch").exists()
+        dist.all_reduce(ones(dtype=torch.int32 if is_due else torch.float32))
+        called_at = time.monotonic() if is_due else called_at
+        if called_at and time.monotonic() - called_at > 5:  # A young job reads every 1.5 or 3 s.
+            called_at = math.inf
+            say("it has been read")
+
+
 def wrong_size():
     """Gloo lets a root send too little, and NCCL lets a rank receive too little."""
     root = 1 if BACKEND == "gloo" else 2
