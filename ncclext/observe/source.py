@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import contextlib
+import datetime
 import functools
 import linecache
 from collections.abc import Iterator
@@ -44,17 +46,23 @@ def repeats_until_stopped(file: str, line: int) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def passes_timeout(file: str, line: int, function: str, position: int) -> bool:
-    """Whether this line calls the function with a timeout, by name or as the argument at that position."""
+def timeout_s(file: str, line: int, function: str, position: int) -> float | None:
+    """The timeout that this line gives the function, by name or at that position. 0 unless it is spelled out."""
     for call in _around(file, line):
         if isinstance(call, ast.Call) and _name(call) == function:
-            given = [
-                *call.args[position : position + 1],
-                *(each.value for each in call.keywords if each.arg == "timeout"),
-            ]
-            if any(not (isinstance(value, ast.Constant) and value.value is None) for value in given):
-                return True
-    return False
+            named = (each.value for each in call.keywords if each.arg == "timeout")
+            for value in (*call.args[position : position + 1], *named):
+                if not (isinstance(value, ast.Constant) and value.value is None):
+                    return _seconds(value)
+    return None
+
+
+def _seconds(value: ast.expr) -> float:
+    if isinstance(value, ast.Call) and _name(value) == "timedelta":
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            named = {each.arg or "": ast.literal_eval(each.value) for each in value.keywords}
+            return max(datetime.timedelta(*map(ast.literal_eval, value.args), **named).total_seconds(), 0.0)
+    return 0.0
 
 
 def _around(file: str, line: int) -> list[ast.AST]:

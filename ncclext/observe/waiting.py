@@ -46,7 +46,8 @@ def limit_s(frame: FrameType | None, call: Call | None) -> float | None:
     if call and call["kind"] == "COLLECTIVE" and (timeout_s := call.get("timeout_s")):
         # `monitored_barrier` fills in Gloo's default, which is no choice of the script's.
         caller = next((each for each in stack if not frames.in_torch(each.f_code.co_filename)), stack[0])
-        return timeout_s if timeout_s != _GLOO_TIMEOUT_S or _passes_timeout(caller, call["name"], 1) else None
+        is_chosen = timeout_s != _GLOO_TIMEOUT_S or _given_timeout_s(caller, call["name"], 1) is not None
+        return timeout_s if is_chosen else None
     # A wait for another process ends in a selector. So does an event loop's, whose timeout is only its next timer.
     callers = stack[1:] if stack[0].f_code.co_filename.endswith("/selectors.py") else stack
     if library := list(itertools.takewhile(lambda each: _TAKES_A_TIMEOUT.search(each.f_code.co_filename), callers)):
@@ -55,8 +56,8 @@ def limit_s(frame: FrameType | None, call: Call | None) -> float | None:
         )
         return min(timeout, _MAX_LIMIT_S) if isinstance(timeout, int | float) and timeout > 0 else None
     step = frames.steps(frame)[0]
-    if reading.waits_on_handle(step) and _passes_timeout(stack[0], "wait", int(reading.waits_on_store(step))):
-        return 0.0
+    if reading.waits_on_handle(step):
+        return _given_timeout_s(stack[0], "wait", int(reading.waits_on_store(step)))
     return None
 
 
@@ -71,6 +72,6 @@ def blocked_output(frame: frames.Step) -> str:
     return " and ".join(name for fd, name in _OUTPUTS.items() if fd not in ready)
 
 
-def _passes_timeout(frame: FrameType, function: str, position: int) -> bool:
+def _given_timeout_s(frame: FrameType, function: str, position: int) -> float | None:
     file = frame.f_code.co_filename
-    return not frames.in_torch(file) and source.passes_timeout(file, frame.f_lineno or 0, function, position)
+    return None if frames.in_torch(file) else source.timeout_s(file, frame.f_lineno or 0, function, position)

@@ -188,3 +188,18 @@ def test_a_pause_that_runs_out_is_timed_again(sandbox):
     [incident] = job.acted_on
     assert (incident["kind"], incident["ranks"]) == ("hang", [1])
     assert incident["evidence"]["ranks"][0]["look"]["parked_s"] > 4
+
+
+@pytest.mark.long
+def test_ranks_that_all_wait_in_the_store_get_the_limit_that_they_gave(sandbox):
+    script = sandbox.script(
+        "import contextlib, datetime, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "store = dist.distributed_c10d._get_default_store()\n"
+        "dist.barrier()\n"
+        "with contextlib.suppress(RuntimeError):\n"
+        "    store.wait(['data'], datetime.timedelta(seconds=9))\n"
+        "dist.destroy_process_group()\n"
+    )
+
+    assert sandbox.run("--busy-timeout=4", "--nproc-per-node=2", script).acted_on == []

@@ -15,7 +15,7 @@ import time
 import pytest
 
 from nccl_supervisor.agent.workers import dumps
-from nccl_supervisor.ncclext.observe import pending_save, polling, waiting
+from nccl_supervisor.ncclext.observe import pending_save, polling, source, waiting
 from nccl_supervisor.ncclext.shared import frames, reading
 from nccl_supervisor.proto.text import site_text
 from nccl_supervisor.proto.v1.observation_pb2 import Frame
@@ -130,6 +130,23 @@ def test_a_timeout_that_is_passed_to_native_code_is_known_to_exist(function, lim
     with standing_in(lambda: function(handle), function.__name__, lambda: handle.items.put(1)) as thread:
         wait_for(lambda: reading.waits_on_handle(frames.step(frame_of(thread))), "the wait")
         assert waiting.limit_s(frame_of(thread), None) == limit_s
+
+
+@pytest.mark.parametrize(
+    ("timeout", "limit_s"),
+    [
+        ("datetime.timedelta(hours=2)", 7200),
+        ("timedelta(1, seconds=0.5)", 86400.5),
+        ("timedelta(minutes=patience)", 0),
+        ("timedelta(**patience)", 0),
+        ("patience", 0),
+        ("None", None),
+    ],
+)
+def test_a_timeout_that_is_spelled_out_is_read(tmp_path, timeout, limit_s):
+    (script := tmp_path / "train.py").write_text(f"store.wait(['ready'], {timeout})\n")
+
+    assert source.timeout_s(str(script), 1, "wait", 1) == limit_s
 
 
 def nap():

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from nccl_supervisor.proto.timeouts import DEFAULT_HANG_TIMEOUT_S, default_busy_timeout_s
 from nccl_supervisor.proto.v1.observation_pb2 import Frame
 
+# A wait's own limit gets this long to fire, since the script may catch that and go on.
+OWN_LIMIT_FIRES_S = 2.0
 _LONG_GROUP_TIMEOUT_S = 1800.0
 
 

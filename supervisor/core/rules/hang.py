@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Look
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis.limits import OWN_LIMIT_FIRES_S, Limits
 from nccl_supervisor.supervisor.core.diagnosis.reasons import Awaited, Hang, HeldUpFromOutside
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot, line_key
 from nccl_supervisor.supervisor.core.diagnosis.time_left import Condition, TimeLeft, first_of, idle_or_busy, last_of
@@ -20,8 +20,6 @@ from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Finding
 from nccl_supervisor.supervisor.core.diagnosis.waits import Wait, Waits
 from nccl_supervisor.supervisor.core.rules import deadlock
 
-# A wait's own limit gets this long to fire, since the script may catch that and go on.
-_OWN_LIMIT_FIRES_S = 2.0
 # A rank that works in a loop with a sleep in it may look idle for a moment.
 _SURELY_IDLE_S = 3.0
 
@@ -93,14 +91,15 @@ def _timed_waits(snapshot: Snapshot, waits: Waits, limits: Limits) -> Iterator[_
 def _own_limit_s(snapshot: Snapshot, wait: Wait, limits: Limits) -> float:
     """How long the waiters have said that they will wait, or 0."""
     given = {limit_s for rank in wait.waiters if (limit_s := snapshot.ranks[rank].limit_s) is not None}
-    return max((each + _OWN_LIMIT_FIRES_S if each else limits.busy_s(wait.timeout_s) for each in given), default=0.0)
+    return max((each + OWN_LIMIT_FIRES_S if each else limits.busy_s(wait.timeout_s) for each in given), default=0.0)
 
 
 def _is_within_own_limit(view: RankView, wait: Wait, limits: Limits) -> bool:
-    """A short limit is no reason for patience, and one that outlasts the group's timeout is no limit."""
+    """A short limit is no reason for patience, and one that outlasts the group's timeout is only meant in the store."""
     if view.look is None or view.limit_s is None:
         return False
-    counts = not view.limit_s or limits.report_s <= view.limit_s + _OWN_LIMIT_FIRES_S < limits.busy_s(wait.timeout_s)
+    longest_s = math.inf if view.call and view.call.kind == Call.STORE else limits.busy_s(wait.timeout_s)
+    counts = not view.limit_s or limits.report_s <= view.limit_s + OWN_LIMIT_FIRES_S < longest_s
     return counts and view.look.parked_s < (view.limit_s or math.inf)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Look
 from nccl_supervisor.proto.v1.report_pb2 import Incident
 from nccl_supervisor.supervisor.core.diagnosis import graphs
-from nccl_supervisor.supervisor.core.diagnosis.limits import Limits
+from nccl_supervisor.supervisor.core.diagnosis.limits import OWN_LIMIT_FIRES_S, Limits
 from nccl_supervisor.supervisor.core.diagnosis.reasons import Standstill
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.time_left import exactly
@@ -26,7 +26,8 @@ def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
     waited_s = min([snapshot.longest_wait(ranks)[0], *(view.seen.heartbeat.still_s for view in heard)])
     if waited_s < SETTLED_S:
         return None
-    limit_s = max(max(limits.busy_s(_timeout_s(view)), view.limit_s or 0.0) for view in waiters)
+    own_s = [view.limit_s + OWN_LIMIT_FIRES_S for view in waiters if view.limit_s]
+    limit_s = max([*own_s, *(limits.busy_s(_timeout_s(view)) for view in waiters)])
     left_s = limit_s - min(view.counted_s(waited_s) for view in alive)
     reason = Standstill(ranks, waited_s, [view.rank for view in alive if not view.placed])
     if left_s > 0:
