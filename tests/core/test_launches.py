@@ -56,12 +56,13 @@ def test_a_spare_does_not_pass_for_a_launch_that_ran(nodes, digest, words):
     assert job.log == ["job job succeeded"]
 
 
-@pytest.mark.parametrize(("keep_every_s", "told_while_running"), [(10, 1), (600, 0)])
+@pytest.mark.parametrize(("keep_every_s", "told_while_running"), [(10, 1), (900, 0)])
 def test_a_keep_dir_that_the_script_does_not_use_is_mentioned_once(keep_every_s, told_while_running):
-    job = Cluster(CRASH, LONG, keep_every_s=keep_every_s)
-    assert job.run(15).log.count(keep_dir.UNUSED) == told_while_running
+    job = Cluster({"rest": [Enter(), work(650), Enter()]}, ranks=1, keep_every_s=keep_every_s)
+    assert keep_dir.UNUSED not in job.run(590).log
+    assert job.run(20).log.count(keep_dir.UNUSED) == told_while_running
 
-    job.run(30)
+    job.run_to_end()
     assert job.log.count(keep_dir.UNUSED) == 1
 
 

@@ -27,6 +27,7 @@ _OTHERS_TELL_WITHIN_S = 2.5  # Nodes report once a second.
 _SCAN_EVERY_S = 0.25
 _RANKS_SCANNED_PER_S = 16_000
 _SAMPLE_STEPS_EVERY_S = 1.0
+_RANKS_SAMPLED_PER_S = 6000
 _MOST_SIDES_ASKED = 4
 # Of NVML's reasons: a slowdown by the hardware, for heat, or by the power brake. A busy GPU is often at its power cap.
 _FAULTY_THROTTLING = 0x8 | 0x20 | 0x40 | 0x80
@@ -143,7 +144,7 @@ class Checks:
         ranks = self._observed
         if now < self._next_sample_at or not self._keeping.is_in_use or ranks.slowed_by_standbys or ranks.lost_at:
             return
-        self._next_sample_at = now + _SAMPLE_STEPS_EVERY_S
+        self._next_sample_at = now + max(_SAMPLE_STEPS_EVERY_S, len(ranks.seen) / _RANKS_SAMPLED_PER_S)
         if slowed := self._slowdown.add(self._keeping.step, [seen.heartbeat for seen in ranks.seen.values()], now):
             self._ask(Question(gpus=True), slowed.late or list(ranks.seen), lambda heard: _slowdown(slowed, heard))
 

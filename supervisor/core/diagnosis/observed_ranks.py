@@ -36,6 +36,7 @@ class ObservedRanks:
         self.held_until = -math.inf
         self.awaited_worked_at = -math.inf  # When a rank that others waited for was last seen at work.
         self.in_debugger: set[int] = set()  # By their heartbeats.
+        self._shown: dict[int, object] = {}  # What the report last showed of each rank.
         self._serials: dict[int, int] = {}
         self._look_serials: dict[int, int] = {}
         self._ended_at: dict[int, float] = {}
@@ -126,13 +127,15 @@ class ObservedRanks:
     def _take(self, rank: int, seen: RankObservation, look: Look | None, now: float) -> None:
         before, self.seen[rank] = self.seen[rank], seen
         heartbeat = seen.heartbeat
-        self.changed = self.changed or _shown(seen) != _shown(before)
+        shown = _shown(seen, heartbeat)
+        if shown != self._shown.get(rank):
+            self._shown[rank], self.changed = shown, True
         if seen.HasField("keeping"):
             self.keeping[rank] = seen.keeping
         else:
             self.keeping.pop(rank, None)
         self.keeping_changed |= bool(self.keeping)
-        if seen.saves.HasField("since_last_s"):
+        if seen.HasField("saves") and seen.saves.HasField("since_last_s"):
             self.saved_at = max(now - seen.saves.since_last_s, -math.inf if self.saved_at is None else self.saved_at)
         if _is_paused(seen, look):
             self._untimed_at[rank] = now
@@ -170,8 +173,7 @@ def _is_paused(seen: RankObservation, look: Look | None) -> bool:
     return seen.paused or seen.traced or (look is not None and look.doing == Look.DEBUGGING)
 
 
-def _shown(seen: RankObservation) -> object:
-    heartbeat = seen.heartbeat
+def _shown(seen: RankObservation, heartbeat: Heartbeat) -> object:
     process = seen.pid, seen.HasField("heartbeat"), seen.HasField("exit"), len(seen.blind_spots)
     return process, heartbeat.phase, heartbeat.error_handling, heartbeat.collectives > 0
 

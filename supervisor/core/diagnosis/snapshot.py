@@ -194,7 +194,7 @@ class Snapshot:
     ras: RasView | None = None
     since_awaited_work_s: float = math.inf  # Since an earlier snapshot showed an awaited rank at work.
 
-    @property
+    @functools.cached_property
     def alive(self) -> list[RankView]:
         return [view for view in self.ranks.values() if not view.exited]
 

@@ -18,6 +18,7 @@ from nccl_supervisor.supervisor.core.wording import keep_dir as keep_dir_words
 from nccl_supervisor.supervisor.core.wording import keeping as words
 
 _RANKS_REVIEWED_PER_S = 10_000
+_RANKS_REVIEWED_PER_S_OF_TRAINING = 4000  # Then nobody waits for the next order.
 _PUBLISH_EVERY_S = 10.0  # Steps come all the time, and each report is written to the disk.
 _MAX_TROUBLES_TOLD = 20
 
@@ -40,8 +41,8 @@ class KeepOrders:
 
     def step(self, watch: Watch, now: float) -> None:
         life, ranks = self._life, watch.observed
-        if life.keeping is not None and ranks.keeping_changed and now >= self._next_review_at:
-            ranks.keeping_changed, self._next_review_at = False, now + len(ranks.seen) / _RANKS_REVIEWED_PER_S
+        if life.keeping is not None and now >= self.wake_at(watch):
+            ranks.keeping_changed, self._reviewed_at = False, now
             self._review(life.keeping, now)
             self._tell(life.keeping, now)
         self._keep_dir.step(now)

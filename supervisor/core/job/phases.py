@@ -8,6 +8,7 @@ out of ENDED: a job that failed because all its nodes were lost is taken over ag
 from __future__ import annotations
 
 import enum
+import functools
 from typing import TypeAlias
 
 from nccl_supervisor.proto.v1.job_state_pb2 import JobState
@@ -77,5 +78,6 @@ def after(phase: Phase, trigger: Trigger) -> Phase:
     return TRANSITIONS[phase, trigger]
 
 
+@functools.cache  # It is asked for at each event.
 def move_text(before: Phase, now: Phase) -> str:
     return " -> ".join(JobState.Phase.Name(phase) for phase in dict.fromkeys([before, now]))

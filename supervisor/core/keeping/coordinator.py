@@ -76,7 +76,7 @@ class Coordinator:
 
     def compare_last_snapshot(self) -> None:
         """Every rank may have sealed one since the last review."""
-        ranks = [self.ranks.get(rank, RankKeeping()) for rank in range(self.world_size)]
+        ranks = self._every_rank()
         if self.order and self.order.kind == KeepOrder.TAKE and (last := _newest_common(ranks, [self.order.id])):
             self.replicas.add(last.id, last.step, ranks)
 
@@ -109,7 +109,7 @@ class Coordinator:
         """Returns whether there is a new order."""
         if not all(seen.pid or seen.HasField("exit") for seen in self._observed.seen.values()):
             return False  # What that rank's node holds is not known yet.
-        ranks = [self.ranks.get(rank, RankKeeping()) for rank in range(self.world_size)]
+        ranks = self._every_rank()
         if not any(rank.HasField("first_step") for rank in ranks):
             self.awaited_since = now
         self.agreed |= all(rank.stage > RankKeeping.AGREEING for rank in ranks)
@@ -122,6 +122,10 @@ class Coordinator:
             return False
         wanted.id, self.order = self.new_id(above=wanted.snapshot), wanted
         return True
+
+    def _every_rank(self) -> list[RankKeeping]:
+        absent = RankKeeping()
+        return [self.ranks.get(rank, absent) for rank in range(self.world_size)]
 
     def _plan(self, ranks: list[RankKeeping]) -> KeepOrder | None:
         if any(rank.stage == RankKeeping.OFF for rank in ranks) or self.counts_differ:
@@ -161,7 +165,8 @@ def _holds(rank: RankKeeping, snapshot_id: int) -> bool:
 
 def _newest_common(ranks: list[RankKeeping], among: Collection[int] | None = None) -> Snapshot | None:
     def is_common(snapshot: Snapshot) -> bool:
-        return all(any((own.id, own.step) == (snapshot.id, snapshot.step) for own in rank.held) for rank in ranks)
+        wanted = snapshot.id, snapshot.step
+        return all(wanted in [(own.id, own.step) for own in rank.held] for rank in ranks)
 
     candidates = (each for each in ranks[0].held if among is None or each.id in among)
-    return max(filter(is_common, candidates), key=lambda snapshot: snapshot.id, default=None)
+    return next(filter(is_common, sorted(candidates, key=lambda snapshot: -snapshot.id)), None)
