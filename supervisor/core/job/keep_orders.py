@@ -24,28 +24,34 @@ _MAX_TROUBLES_TOLD = 20
 
 
 class KeepOrders:
-    """Joins the coordinator to the Lifecycle. It remembers when it may next go through all ranks, and what it said."""
+    """Joins the coordinator to the Lifecycle. It remembers when it last went through all ranks, and what it said."""
 
     def __init__(self, life: Lifecycle, keep_dir: KeepDir, publisher: Publisher) -> None:
         self._life = life
         self._keep_dir = keep_dir
         self._publisher = publisher
-        self._next_review_at = 0.0
+        self._reviewed_at = -math.inf
         self._published: object = None
         self._resumed_attempt = self._given_up_attempt = -1
         self._told: set[str] = set()
 
     def wake_at(self, watch: Watch) -> float:
         has_last = self._life.keeping is not None and self._life.keeping.has_last  # A stop may be waiting for it.
-        return self._next_review_at if watch.observed.keeping_changed or has_last else math.inf
+        return self._next_review_at(watch) if watch.observed.keeping_changed or has_last else math.inf
 
     def step(self, watch: Watch, now: float) -> None:
         life, ranks = self._life, watch.observed
-        if life.keeping is not None and now >= self.wake_at(watch):
+        if life.keeping is not None and ranks.keeping_changed and now >= self._next_review_at(watch):
             ranks.keeping_changed, self._reviewed_at = False, now
             self._review(life.keeping, now)
             self._tell(life.keeping, now)
         self._keep_dir.step(now)
+
+    def _next_review_at(self, watch: Watch) -> float:
+        keeping = self._life.keeping
+        is_training = keeping is not None and keeping.agreed and keeping.last_wanted_at is None
+        rate = _RANKS_REVIEWED_PER_S_OF_TRAINING if is_training else _RANKS_REVIEWED_PER_S
+        return self._reviewed_at + len(watch.observed.seen) / rate
 
     def _review(self, keeping: Coordinator, now: float) -> None:
         life, sources = self._life, self._life.sources()
