@@ -180,7 +180,8 @@ def test_a_job_whose_ranks_all_block_is_reported_and_its_time_is_lost(sandbox, b
 
 @pytest.mark.gpu
 def test_a_mismatch_that_nccl_lets_through_is_told_at_the_end(sandbox):
-    incident = only_incident(play(sandbox, "evaluates_through_ddp_unnoticed", "nccl", PROOF, 3).finish(0))
+    flags = [*PROOF, "--on-wrong-collective=report"]  # Or a read that came before the end would end the attempt.
+    incident = only_incident(play(sandbox, "evaluates_through_ddp_unnoticed", "nccl", flags, 3).finish(0))
 
     assert (incident["kind"], incident["ranks"], incident["action"]) == ("mismatch", [0], "none")
 
