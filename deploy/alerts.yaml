@@ -14,9 +14,9 @@ groups:
         annotations:
           summary: "Job {{ $labels.job_name }} has had three or more faults in 30 minutes."
 
-      # By default the job trains on, so nothing else would call a person.
+      # The job may train on, or resume from a checkpoint that holds the wrong numbers.
       - alert: TrainingJobHasBadNumbers
-        expr: increase(nccl_supervisor_incidents_total{kind=~"divergence|numeric"}[1h]) > 0
+        expr: increase(nccl_supervisor_incidents_total{kind=~"divergence|numeric|mismatch"}[1h]) > 0
         labels: {severity: critical}
         annotations:
           summary: "Job {{ $labels.job_name }} has had a {{ $labels.kind }} incident. See `supervisor incidents`."

@@ -63,7 +63,7 @@ def _row(flag: click.Option) -> tuple[str, str, str, str]:
 
 def _escaped(text: str) -> str:
     """Help is plain text, in which a flag or a piece of JSON has no backticks."""
-    return re.sub(r"(`[^`]*`)|((?<![\w-])--?[a-z][\w-]*|\{.*\})", lambda found: found[1] or f"`{found[2]}`", text)
+    return re.sub(r"(`[^`]*`)|((?<![\w-])--?[a-z][\w-]*|\$?\{.*\})", lambda found: found[1] or f"`{found[2]}`", text)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
 # srun gives the worst status of any node, even of one that a spare has replaced.
-grep -qs '^  "state": "succeeded"' "$report" && status=0
+grep -qs '^ "state": "succeeded"' "$report" && status=0
 
 # Slurm requeues a job that it has preempted, but may not if the job ends by itself within the GraceTime.
 # One that is no longer RUNNING has been requeued already, or cancelled.

@@ -2,12 +2,15 @@
 
 import re
 import shlex
+import subprocess
 
 import pytest
 import yaml
 
 from nccl_supervisor.ncclext.shared.messages import SOCKET_VARIABLE
+from nccl_supervisor.proto.v1.report_pb2 import Report
 from nccl_supervisor.supervisor.cli.flags.trust import TOKEN_VARIABLE
+from nccl_supervisor.supervisor.cli.launch.report_file import ReportFile
 from nccl_supervisor.supervisor.cli.main import supervisor
 from support.sandbox import REPOSITORY
 
@@ -107,3 +110,11 @@ def test_a_job_has_a_pod_for_each_node(name):
     spec = MANIFESTS[name][0]["spec"]
     assert spec["parallelism"] == spec["completions"]
     assert f"--nnodes={spec['completions']}" in spec["template"]["spec"]["containers"][0]["command"]
+
+
+@pytest.mark.parametrize(("state", "has_succeeded"), [("SUCCEEDED", True), ("FAILED", False)])
+def test_the_slurm_script_can_tell_a_success_from_the_report(tmp_path, state, has_succeeded):
+    [pattern] = re.findall(r"grep -qs '(.*)' \"\$report\"", (REPOSITORY / "deploy/slurm/train.sbatch").read_text())
+    ReportFile.checked(str(tmp_path / "report")).write(Report(version=1, job="llama", state=state))
+
+    assert (subprocess.run(["grep", "-qs", pattern, tmp_path / "report"]).returncode == 0) == has_succeeded

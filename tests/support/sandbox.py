@@ -156,7 +156,8 @@ class Sandbox:
 
     def close(self):
         for launcher in self.launchers:
-            for process in launcher.processes():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            while left := launcher.processes():  # One may have been starting another.
+                for process in left:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
             launcher.process.wait()

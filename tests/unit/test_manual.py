@@ -1,5 +1,6 @@
 """The help and the reference are in step with the commands."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -29,3 +30,19 @@ def test_start_up_imports_nothing_heavy():
     code = "import sys, nccl_supervisor.supervisor.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"torch", "grpc", "rich", "aiohttp", "prometheus_client"}.isdisjoint(loaded)
+
+
+def anchors(page):
+    prose = re.sub(r"(?ms)^```.*?^```$", "", page.read_text())
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose)}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+
+    assert broken == []
