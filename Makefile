@@ -3,17 +3,20 @@ BIN := .venv/bin
 NEWEST := --requirement=requirements-newest.txt
 export PYTHON
 
-.PHONY: bench demo test test-long test-newest install-newest test-torch lint stubs docs check-deploy check-slurm
+.PHONY: bench demo test test-long test-thorough test-newest install-newest test-torch lint stubs docs check-deploy check-slurm
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 # Many tests wait for a timeout, so four at a time keep two cores busy.
 test: .venv/.test
-	$(BIN)/pytest -n 4 --dist worksteal -m 'not long' $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal -m 'not long and not thorough' $(ARGS)
 
 test-long: .venv/.test
-	$(BIN)/pytest -n 4 --dist worksteal -m long $(ARGS)
+	$(BIN)/pytest -n 4 --dist worksteal -m 'long and not thorough' $(ARGS)
+
+test-thorough: .venv/.test
+	$(BIN)/pytest -n 4 --dist worksteal -m thorough $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -24,9 +27,10 @@ lint: .venv/.test
 
 # What a new torch is most likely to break. It takes several gigabytes, like each torch below.
 test-newest:
-	scripts/test-torch.sh torch $(NEWEST) tests/contract tests/run/test_faults.py tests/run/test_healthy.py \
-		tests/run/test_blind_spots.py tests/run/test_torchrun.py::test_we_lack_no_flag_of_the_installed_torchrun \
-		tests/unit/test_snapshots.py $(ARGS)
+	scripts/test-torch.sh torch $(NEWEST) tests/contract tests/unit/test_snapshots.py tests/unit/test_checks.py \
+		tests/run/test_faults.py::test_the_cause_is_named tests/run/test_healthy.py::test_it_is_left_alone \
+		tests/run/test_silent_faults.py::test_numbers_that_stand_for_different_collectives_are_not_compared \
+		tests/run/test_torchrun.py::test_we_lack_no_flag_of_the_installed_torchrun $(ARGS)
 
 install-newest:
 	scripts/test-torch.sh torch $(NEWEST) --version

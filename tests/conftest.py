@@ -28,6 +28,15 @@ def has_gpu():
     return subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("thorough.txt").read_text().splitlines()
+    beginnings = tuple(f"tests/run/{line}" for line in lines if not line.startswith("#"))
+    for item in items:
+        if item.nodeid.startswith(beginnings):
+            item.add_marker("thorough")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs an NVIDIA GPU and a CUDA build of torch")
