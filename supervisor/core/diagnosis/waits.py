@@ -285,6 +285,9 @@ def _has_arrived(view: RankView, wait: Wait, waiter: RankView) -> bool:
     group = view.groups.get(group_key(entry))
     if group is None or group.issued < entry.seq:
         return False
+    in_init = view.call is not None and view.call.kind == Call.INIT
+    if in_init and group.destroyed and wait.group and group.creation < wait.group.creation:
+        return False  # It is still in the set-up of the group that the waiter has made again.
     if entry.state == Collective.CONNECTING:  # The member's count may be that of an earlier group of this name.
         return wait.group is not None and not group.destroyed and group.creation >= wait.group.creation
     behind = (own for own in view.unfinished if group_key(own) == group_key(entry) and not is_p2p(own))
