@@ -337,3 +337,25 @@ def test_an_init_that_never_ends_is_the_networks_fault_only_the_first_time(destr
 
     assert job.run(acts_at_s - 1).incidents == []
     assert named(job.run_to_incident(within_s=2)) == (kind, [])
+
+
+@pytest.mark.parametrize("rank", [0, 3])
+def test_a_rank_in_its_second_init_has_not_arrived_by_the_count_of_its_first_group(rank):
+    group = {"backend": "gloo", "name": "0", "members": rank_ranges(range(4)), "timeout_s": 600}
+    in_init = {
+        "call": {"kind": "INIT", "name": "init_process_group", "group": "0"},
+        "groups": [group | {"creation": 1, "destroyed": True, "issued": 3}],
+    }
+    ahead = {
+        "call": {"kind": "COLLECTIVE", "name": "all_reduce", "group": "0"},
+        "blocked": "YES",
+        "groups": [group | {"creation": 2, "issued": 1}],
+        "collectives": [{"backend": "gloo", "group": "0", "seq": 1, "op": "all_reduce", "state": "RUNNING"}],
+    }
+    job = Cluster({rank: [Stay(look=in_init)], "rest": [Stay(look=ahead)]}, backend="gloo")
+    job.run(0.1).world.groups.clear()
+
+    incident = job.run_to_incident(within_s=62)
+    assert named(incident) == ("deadlock", [])
+    assert "init_process_group again, after destroy_process_group" in incident.summary
+    assert "PrefixStore" in incident.hint
