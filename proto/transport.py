@@ -13,6 +13,7 @@ MAX_RESTARTS = 10**9
 MAX_NODES = 4096  # In one job, spares included.
 MAX_WORKERS = 256  # On one node.
 MAX_NAME = 128
+MAX_UNSENT_READS = 8  # Of one rank's digests, while no supervisor answers.
 MAX_PRIVATE_BYTES = 16 << 20  # Of one rank's kept state, for it to be copied to a neighbour.
 
 _COMMON = [

@@ -11,9 +11,9 @@ from google.protobuf import json_format
 
 from nccl_supervisor.agent.probes import clocks
 from nccl_supervisor.ncclext.shared.messages import Checks, Question
+from nccl_supervisor.proto.transport import MAX_UNSENT_READS
 from nccl_supervisor.proto.v1 import checks_pb2 as pb
 
-_MOST_UNSENT = 8
 _MOST_GPUS = 16
 
 
@@ -21,7 +21,7 @@ class PendingChecks:
     """The messages that have yet to be passed on, and the question to NVML that is under way."""
 
     def __init__(self, on_answer: Callable[[], None]) -> None:
-        self._unsent: deque[pb.RankChecks] = deque(maxlen=_MOST_UNSENT)
+        self._unsent: deque[pb.RankChecks] = deque(maxlen=MAX_UNSENT_READS)
         self._on_answer = on_answer
         self._asking: asyncio.Task[None] | None = None
 

@@ -5,6 +5,7 @@ import struct
 
 import pytest
 
+from nccl_supervisor.proto.transport import MAX_UNSENT_READS
 from nccl_supervisor.proto.v1.checks_pb2 import Digest, GpuClock, ParameterSum, RankChecks
 from nccl_supervisor.proto.v1.keeping_pb2 import NotFinite
 from nccl_supervisor.proto.v1.observation_pb2 import Group, Heartbeat
@@ -48,6 +49,17 @@ def test_ranks_that_read_at_their_own_moments_clash_exactly_where_one_of_them_di
         assert comparison.clash is None
     else:
         assert (comparison.clash.seq, comparison.clash.sides[1]) == (wrong_at + 1, [culprit])
+
+
+@pytest.mark.parametrize("culprit", range(4))
+def test_the_reads_of_an_outage_are_compared_though_they_come_rank_by_rank(culprit):
+    comparison = DigestComparison(4)
+    for rank in range(4):
+        for seq in range(1, MAX_UNSENT_READS + 2):  # One more comes before the next node has reconnected.
+            comparison.add(rank, digest(seq, [6 if (rank, seq) == (culprit, 1) else 5]), 0)
+
+    assert comparison.clash.seq == 1
+    assert comparison.clash.sides == [[rank for rank in range(4) if rank != culprit], [culprit]]
 
 
 @pytest.mark.parametrize("other", [{"name": "1"}, {"creation": 2}, {"backend": "gloo"}, {"ranks": 3}])

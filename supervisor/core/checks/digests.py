@@ -10,11 +10,13 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
+from nccl_supervisor.proto.transport import MAX_UNSENT_READS
 from nccl_supervisor.proto.v1.checks_pb2 import Digest
 from nccl_supervisor.proto.v1.observation_pb2 import Group
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import members
 
-_RUNS_KEPT_PER_RANK = 3  # One rank may read twice as often as another.
+# After an outage all reads of one rank come before any of the next, and one rank may read twice as often as another.
+_RUNS_KEPT_PER_RANK = MAX_UNSENT_READS + 3
 _MOST_RUNS_COMPARED = 64
 _MOST_GROUPS = 1 << 16
 
