@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nccl_supervisor.ncclext.backends import c10d, cuda
 from nccl_supervisor.ncclext.backends.arguments import MAX_NOTES
 from nccl_supervisor.ncclext.backends.base import GroupInfo
+from nccl_supervisor.ncclext.backends.gloo import Gloo
 from nccl_supervisor.ncclext.checks import digests, schedule
 from nccl_supervisor.ncclext.checks.digests import Seen
 from nccl_supervisor.ncclext.observe.groups import Groups, Recorded
@@ -75,8 +76,10 @@ class Checker:
 
     def answer(self, question: Question) -> Checks:
         answer: Checks = {"answers": question["id"]}
-        if "collective" in question and (recalled := self._recall(question["collective"])):
-            answer["recalled"] = recalled
+        if place := question.get("collective"):
+            answer["may_be_misnumbered"] = place["backend"] != Gloo.kind and self._groups.graphs.may_be_unseen()
+            if recalled := self._recall(place):
+                answer["recalled"] = recalled
         elif "parameters_of" in question and steps.parameter_sums:
             answer["parameters"] = steps.parameter_sums(question["parameters_of"])[:_MAX_PARAMETERS]
         elif "gpus" in question:
@@ -137,7 +140,6 @@ class Checker:
                 return Recalled(
                     collective=_collective(place, wanted, stacks.get(wanted.record_id, [])),
                     arguments=wanted.arguments,
-                    may_be_misnumbered=info.backend.on_gpu and self._groups.graphs.may_be_unseen(),
                 )
         return None
 

@@ -256,7 +256,6 @@ class Recalled(TypedDict):
 
     collective: Collective
     arguments: str
-    may_be_misnumbered: bool
 
 
 class ParameterSum(TypedDict):
@@ -273,6 +272,7 @@ class Checks(TypedDict, total=False):
     digests: list[Digest]
     answers: int
     recalled: Recalled
+    may_be_misnumbered: bool
     parameters: list[ParameterSum]
     gpu_uuids: list[str]  # Those on which the worker has a context. The agent asks NVML about them.
 

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from nccl_supervisor.proto.v1 import observation_pb2 as nccl__supervisor_dot_proto_dot_v1_dot_observation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%nccl_supervisor/proto/v1/checks.proto\x12\x12nccl_supervisor.v1\x1a*nccl_supervisor/proto/v1/observation.proto\"\x88\x02\n\x06\x44igest\x12(\n\x05group\x18\x01 \x01(\x0b\x32\x19.nccl_supervisor.v1.Group\x12\x14\n\x0cof_arguments\x18\x02 \x01(\x08\x12\x11\n\tfirst_seq\x18\x03 \x01(\x04\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x12.\n\x05marks\x18\x05 \x03(\x0b\x32\x1f.nccl_supervisor.v1.Digest.Mark\x12\x11\n\tnumbering\x18\x06 \x01(\t\x12\x31\n\texchanges\x18\x1e \x03(\x0b\x32\x1e.nccl_supervisor.v1.Collective\x1a%\n\x04Mark\x12\x0b\n\x03seq\x18\x01 \x01(\x04\x12\x10\n\x08snapshot\x18\x02 \x01(\x04\"m\n\x08Recalled\x12\x32\n\ncollective\x18\x01 \x01(\x0b\x32\x1e.nccl_supervisor.v1.Collective\x12\x11\n\targuments\x18\x02 \x01(\t\x12\x1a\n\x12may_be_misnumbered\x18\x03 \x01(\x08\";\n\x0cParameterSum\x12\x10\n\x08replicas\x18\x01 \x01(\x06\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03sum\x18\x03 \x01(\x06\"c\n\x08GpuClock\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0b\n\x03mhz\x18\x02 \x01(\r\x12\x10\n\x08most_mhz\x18\x03 \x01(\r\x12\x18\n\x10throttle_reasons\x18\x04 \x01(\x04\x12\x0f\n\x07trouble\x18\x05 \x01(\t\"\xea\x01\n\nRankChecks\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12+\n\x07\x64igests\x18\x02 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Digest\x12\x0f\n\x07\x61nswers\x18\x03 \x01(\x04\x12.\n\x08recalled\x18\x04 \x01(\x0b\x32\x1c.nccl_supervisor.v1.Recalled\x12\x34\n\nparameters\x18\x05 \x03(\x0b\x32 .nccl_supervisor.v1.ParameterSum\x12*\n\x04gpus\x18\x06 \x03(\x0b\x32\x1c.nccl_supervisor.v1.GpuClock\"\xc6\x01\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x38\n\ncollective\x18\x03 \x01(\x0b\x32\".nccl_supervisor.v1.Question.PlaceH\x00\x12\x17\n\rparameters_of\x18\x04 \x01(\x04H\x00\x12\x0e\n\x04gpus\x18\x05 \x01(\x08H\x00\x1a\x34\n\x05Place\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0b\n\x03seq\x18\x03 \x01(\x04\x42\x06\n\x04kindb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%nccl_supervisor/proto/v1/checks.proto\x12\x12nccl_supervisor.v1\x1a*nccl_supervisor/proto/v1/observation.proto\"\x88\x02\n\x06\x44igest\x12(\n\x05group\x18\x01 \x01(\x0b\x32\x19.nccl_supervisor.v1.Group\x12\x14\n\x0cof_arguments\x18\x02 \x01(\x08\x12\x11\n\tfirst_seq\x18\x03 \x01(\x04\x12\x0e\n\x06values\x18\x04 \x01(\x0c\x12.\n\x05marks\x18\x05 \x03(\x0b\x32\x1f.nccl_supervisor.v1.Digest.Mark\x12\x11\n\tnumbering\x18\x06 \x01(\t\x12\x31\n\texchanges\x18\x1e \x03(\x0b\x32\x1e.nccl_supervisor.v1.Collective\x1a%\n\x04Mark\x12\x0b\n\x03seq\x18\x01 \x01(\x04\x12\x10\n\x08snapshot\x18\x02 \x01(\x04\"Q\n\x08Recalled\x12\x32\n\ncollective\x18\x01 \x01(\x0b\x32\x1e.nccl_supervisor.v1.Collective\x12\x11\n\targuments\x18\x02 \x01(\t\";\n\x0cParameterSum\x12\x10\n\x08replicas\x18\x01 \x01(\x06\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03sum\x18\x03 \x01(\x06\"c\n\x08GpuClock\x12\r\n\x05index\x18\x01 \x01(\r\x12\x0b\n\x03mhz\x18\x02 \x01(\r\x12\x10\n\x08most_mhz\x18\x03 \x01(\r\x12\x18\n\x10throttle_reasons\x18\x04 \x01(\x04\x12\x0f\n\x07trouble\x18\x05 \x01(\t\"\x86\x02\n\nRankChecks\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12+\n\x07\x64igests\x18\x02 \x03(\x0b\x32\x1a.nccl_supervisor.v1.Digest\x12\x0f\n\x07\x61nswers\x18\x03 \x01(\x04\x12.\n\x08recalled\x18\x04 \x01(\x0b\x32\x1c.nccl_supervisor.v1.Recalled\x12\x1a\n\x12may_be_misnumbered\x18\x07 \x01(\x08\x12\x34\n\nparameters\x18\x05 \x03(\x0b\x32 .nccl_supervisor.v1.ParameterSum\x12*\n\x04gpus\x18\x06 \x03(\x0b\x32\x1c.nccl_supervisor.v1.GpuClock\"\xc6\x01\n\x08Question\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x38\n\ncollective\x18\x03 \x01(\x0b\x32\".nccl_supervisor.v1.Question.PlaceH\x00\x12\x17\n\rparameters_of\x18\x04 \x01(\x04H\x00\x12\x0e\n\x04gpus\x18\x05 \x01(\x08H\x00\x1a\x34\n\x05Place\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12\x0b\n\x03seq\x18\x03 \x01(\x04\x42\x06\n\x04kindb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,12 +27,12 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DIGEST_MARK']._serialized_start=333
   _globals['_DIGEST_MARK']._serialized_end=370
   _globals['_RECALLED']._serialized_start=372
-  _globals['_RECALLED']._serialized_end=481
-  _globals['_PARAMETERSUM']._serialized_start=483
-  _globals['_PARAMETERSUM']._serialized_end=542
-  _globals['_GPUCLOCK']._serialized_start=544
-  _globals['_GPUCLOCK']._serialized_end=643
-  _globals['_RANKCHECKS']._serialized_start=646
+  _globals['_RECALLED']._serialized_end=453
+  _globals['_PARAMETERSUM']._serialized_start=455
+  _globals['_PARAMETERSUM']._serialized_end=514
+  _globals['_GPUCLOCK']._serialized_start=516
+  _globals['_GPUCLOCK']._serialized_end=615
+  _globals['_RANKCHECKS']._serialized_start=618
   _globals['_RANKCHECKS']._serialized_end=880
   _globals['_QUESTION']._serialized_start=883
   _globals['_QUESTION']._serialized_end=1081

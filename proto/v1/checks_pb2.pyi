@@ -87,11 +87,8 @@ class Recalled(google.protobuf.message.Message):
 
     COLLECTIVE_FIELD_NUMBER: builtins.int
     ARGUMENTS_FIELD_NUMBER: builtins.int
-    MAY_BE_MISNUMBERED_FIELD_NUMBER: builtins.int
     arguments: builtins.str
     """Such as "src=1" or "op=MAX". Empty if they are not known."""
-    may_be_misnumbered: builtins.bool
-    """The rank may have replayed collectives from a CUDA graph, which can make its numbers differ from other ranks'."""
     @property
     def collective(self) -> nccl_supervisor.proto.v1.observation_pb2.Collective:
         """Only its operation, inputs and site are set."""
@@ -101,10 +98,9 @@ class Recalled(google.protobuf.message.Message):
         *,
         collective: nccl_supervisor.proto.v1.observation_pb2.Collective | None = ...,
         arguments: builtins.str = ...,
-        may_be_misnumbered: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["collective", b"collective"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "collective", b"collective", "may_be_misnumbered", b"may_be_misnumbered"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "collective", b"collective"]) -> None: ...
 
 global___Recalled = Recalled
 
@@ -173,15 +169,20 @@ class RankChecks(google.protobuf.message.Message):
     DIGESTS_FIELD_NUMBER: builtins.int
     ANSWERS_FIELD_NUMBER: builtins.int
     RECALLED_FIELD_NUMBER: builtins.int
+    MAY_BE_MISNUMBERED_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     answers: builtins.int
     """The id of the Question that the other fields answer."""
+    may_be_misnumbered: builtins.bool
+    """The rank may have replayed collectives from a CUDA graph, which can make its numbers differ from other ranks'."""
     @property
     def digests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Digest]: ...
     @property
-    def recalled(self) -> global___Recalled: ...
+    def recalled(self) -> global___Recalled:
+        """Unset if the rank no longer has that collective."""
+
     @property
     def parameters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ParameterSum]:
         """In the model's order."""
@@ -195,11 +196,12 @@ class RankChecks(google.protobuf.message.Message):
         digests: collections.abc.Iterable[global___Digest] | None = ...,
         answers: builtins.int = ...,
         recalled: global___Recalled | None = ...,
+        may_be_misnumbered: builtins.bool = ...,
         parameters: collections.abc.Iterable[global___ParameterSum] | None = ...,
         gpus: collections.abc.Iterable[global___GpuClock] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["recalled", b"recalled"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answers", b"answers", "digests", b"digests", "gpus", b"gpus", "parameters", b"parameters", "rank", b"rank", "recalled", b"recalled"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answers", b"answers", "digests", b"digests", "gpus", b"gpus", "may_be_misnumbered", b"may_be_misnumbered", "parameters", b"parameters", "rank", b"rank", "recalled", b"recalled"]) -> None: ...
 
 global___RankChecks = RankChecks
 

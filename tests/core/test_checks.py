@@ -115,7 +115,7 @@ def test_one_that_is_found_only_as_a_crash_ends_the_attempt_spoils_the_kept_stat
 @pytest.mark.parametrize("why", ["flag", "graphs"])
 def test_it_is_only_reported_at_the_users_word_or_without_proof(why):
     job = cluster(on_wrong_collective="REPORT" if why == "flag" else "DEFAULT")
-    job["b"].answer = {"recalled": {"may_be_misnumbered": why == "graphs"}}
+    job["b"].answer = {"may_be_misnumbered": why == "graphs"}
     send_wrong_digests(job, 0)
 
     assert job.run_to_incident(within_s=5).action == Incident.NONE

@@ -3,6 +3,7 @@
 import base64
 import math
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import nccl_supervisor
 from nccl_supervisor.ncclext.backends.arguments import Arguments
 from nccl_supervisor.ncclext.backends.gloo import Gloo
 from nccl_supervisor.ncclext.checks import digests, schedule
+from nccl_supervisor.ncclext.checks.checker import Checker
 from nccl_supervisor.ncclext.keep.losses import Losses
 
 
@@ -54,6 +56,14 @@ def test_what_is_not_known_or_may_yet_fail_is_left_out():
     assert [any(pair) for pair in zip(*[iter(values(*recorded))] * 2, strict=True)] == [True, False, False, True, True]
     assert list(seen(*recorded, after_seq=1, until=4.5)) == [4]
     assert list(seen(entry(1), entry(2, retired=False), entry(3))) == [1]
+
+
+@pytest.mark.parametrize(("backend", "is_doubted"), [("nccl", True), ("gloo", False)])
+def test_a_rank_warns_of_its_graphs_even_when_it_no_longer_has_the_collective(backend, is_doubted):
+    groups = SimpleNamespace(graphs=SimpleNamespace(may_be_unseen=lambda: True))
+    answer = Checker(None, groups).answer({"id": 3, "collective": {"backend": backend, "group": "0", "seq": 9}})
+
+    assert answer == {"answers": 3, "may_be_misnumbered": is_doubted}
 
 
 def test_a_snapshot_is_marked_as_clean_only_for_the_collectives_after_its_commit():

@@ -165,9 +165,9 @@ def _minority(sides: Sequence[Sequence[int]]) -> list[int]:
 
 def _wrong_call(clash: Clash, sides: list[list[int]], answers: Answers) -> Verdict:
     recalled = {rank: each.recalled for rank, each in answers.items() if each.HasField("recalled")}
-    reason = reasons.WrongCall(clash.group, clash.members, clash.seq, sides, recalled, clash.clean_snapshot)
-    is_proved = not any(each.may_be_misnumbered for each in recalled.values())
-    return Verdict(Incident.MISMATCH, _minority(sides), reason, proved=is_proved)
+    doubted = any(each.may_be_misnumbered for each in answers.values())
+    reason = reasons.WrongCall(clash.group, clash.members, clash.seq, sides, recalled, clash.clean_snapshot, doubted)
+    return Verdict(Incident.MISMATCH, _minority(sides), reason, proved=not doubted)
 
 
 def _unequal_splits(unequal: reasons.UnequalSplits, answers: Answers) -> Verdict:

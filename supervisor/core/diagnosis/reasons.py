@@ -261,6 +261,7 @@ class WrongCall:
     sides: Sequence[Sequence[int]]  # The largest first.
     recalled: Mapping[int, Recalled]  # By the first rank of a side, if it has answered.
     clean_snapshot: int  # The id of the newest that is known to be from before it, or 0.
+    may_be_misnumbered: bool  # By CUDA graphs that we cannot see into.
 
 
 @dataclass(frozen=True)

@@ -53,10 +53,8 @@ def wrong_call(reason: reasons.WrongCall, snapshot: Snapshot) -> Description:
     sides = (side for side in [*reason.sides[1:], usual] if side[0] in recalled)
     sites = ((side[0], recalled[side[0]].collective.site) for side in sides)
     details = [f"rank {rank} called it at {site_text(site)}" for rank, site in sites if site.file]
-    doubted = any(each.may_be_misnumbered for each in recalled.values())
-    return Description(
-        f"{phrases.who(snapshot, odd)} {summary}", [*details, _MISNUMBERED if doubted else _RETURNED], _CALL_HINT
-    )
+    details.append(_MISNUMBERED if reason.may_be_misnumbered else _RETURNED)
+    return Description(f"{phrases.who(snapshot, odd)} {summary}", details, _CALL_HINT)
 
 
 def divergence(reason: reasons.Divergence, ranks: Sequence[int], snapshot: Snapshot) -> Description:
