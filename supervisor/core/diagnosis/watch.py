@@ -92,7 +92,7 @@ class Watch:
         self._verdict_awaits_ras = False
         self._next_scan_at = 0.0
         # Work that takes every rank is done less often in a large job.
-        self._scan_every_s = min(max(0.25, len(observed.seen) / 4000), 1.0)
+        self._scan_every_s = max(0.25, len(observed.seen) / 4000)
 
     @property
     def look_pending(self) -> bool:

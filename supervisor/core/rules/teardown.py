@@ -19,13 +19,16 @@ from nccl_supervisor.supervisor.core.diagnosis.waits import SETTLED_S, Waits
 
 
 def find(snapshot: Snapshot, waits: Waits, limits: Limits) -> Finding | None:
-    alive = snapshot.alive
-    if not waits.all and (silent := _find_silent(snapshot, limits)):
+    if waits.all:
+        return None
+    if silent := _find_silent(snapshot, limits):
         return silent
-    destroying = [view for view in alive if _is_destroying(view)]
-    ending = [view for view in alive if view.script_ended or _is_destroying(view)]
+    alive = snapshot.alive
+    if not (ending := [view for view in alive if view.script_ended or _is_destroying(view)]):
+        return None
+    destroying = [view for view in ending if _is_destroying(view)]
     rest = [view for view in alive if not (view.script_ended or _is_destroying(view))]
-    if waits.all or not ending or any(view.seen.heartbeat.phase != Heartbeat.TRAINING for view in rest):
+    if any(view.seen.heartbeat.phase != Heartbeat.TRAINING for view in rest):
         return None  # User code after a destroy is not timed.
     if any(view.seen.python_gone or view.lost for view in alive):
         return None  # Nor is whatever a wrapper does next, or what we cannot see.
