@@ -18,6 +18,8 @@ from nccl_supervisor.proto.v1.supervisor_pb2_grpc import SupervisorStub
 from support.ports import reserved_port
 from support.sandbox import BACKENDS, DEADLINE_S, NEVER, SCRIPTS, TORCHRUN, python_path, wait_for
 
+pytestmark = pytest.mark.long
+
 # It needs no torch. Rank 1 fails in attempt 0, and the next attempt waits for the test.
 NIGHT = """
 import os, sys, time
@@ -162,7 +164,6 @@ def test_a_daemon_gets_each_ranks_log_from_its_node_and_nothing_else(sandbox):
         assert "symbolic links" in read()
 
 
-@pytest.mark.long
 def test_the_files_of_another_launcher_are_found(sandbox):
     script = "import torch.distributed as dist\ndist.init_process_group('gloo')\nprint('hello', flush=True)\n"
     script += "import time\ntime.sleep(1)\nraise ValueError('late')"

@@ -11,6 +11,7 @@ from support.ports import reserved_port
 from support.sandbox import NEVER, REPOSITORY, SCRIPTS
 
 
+@pytest.mark.long
 def test_the_demo_trains_through_a_crash_and_a_hang(sandbox):
     demo = [sys.executable, REPOSITORY / "examples" / "demo.py"]
     env = sandbox.env | {"NCCL_SUPERVISOR_STANDBY": "auto"}

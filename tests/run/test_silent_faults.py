@@ -75,6 +75,7 @@ def test_so_is_a_broadcast_from_another_root(sandbox, backend):
     assert "with src=1 as #" in incident["summary"]
 
 
+@pytest.mark.long
 def test_a_later_launch_does_not_resume_from_after_a_wrong_collective(sandbox):
     flags = "--keep-dir=kept", "--keep-every=0.1s"
     start(sandbox, "wrong_dtype", "gloo", *flags).finish(1)

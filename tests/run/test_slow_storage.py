@@ -7,6 +7,8 @@ import pytest
 from support.sandbox import NEVER, SCRIPTS
 from support.slow_mount import mounted
 
+pytestmark = pytest.mark.long
+
 HANG_TIMEOUT_S = 2
 
 
