@@ -309,7 +309,8 @@ def set_up(backend):
         dump = job.c._dump_nccl_trace_json if old_nccl(job) else job.c._dump_fr_trace_json
         job.dump = json.loads(dump(True, False, **({"backend": "nccl2"} if new_nccl(job) else {})))
         job.entries, [job.status] = job.dump["entries"], job.dump["pg_status"].values()
-        return job.entries[-1]["retired"] and len({job.status[name] for name in COUNTERS[::2]}) == 1
+        are_retired = job.entries[0]["retired"] and job.entries[-1]["retired"]
+        return are_retired and len({job.status[name] for name in COUNTERS[::2]}) == 1
 
     deadline = time.monotonic() + 30
     while attempt(settled) is False and time.monotonic() < deadline:

@@ -93,7 +93,8 @@ def test_operators_are_noted_only_while_they_are_wanted_and_go_to_the_entry_that
     finally:
         dist.destroy_process_group()
 
-    assert [each.arguments for each in seen(*own).values()] == ["", "op=MAX", "", "dst=5, op=MIN", "src=5", ""]
+    noted = seen(*own, only_finished=False)  # Gloo retires an entry a moment after its call has returned.
+    assert [each.arguments for each in noted.values()] == ["", "op=MAX", "", "dst=5, op=MIN", "src=5", ""]
 
 
 def test_reads_become_rarer_with_age_and_cost_and_every_period_divides_the_longer_ones():
