@@ -12,6 +12,8 @@ from support.nodes import verdicts, wait_until_training
 from support.ports import reserved_port
 from support.sandbox import NEVER, SCRIPTS, TORCH_VERSION, TORCHRUN, python_path
 
+pytestmark = pytest.mark.long
+
 RECORDER_OFF = {"TORCH_FR_BUFFER_SIZE": "0"}
 IDLE = ["--hang-timeout=2", f"--busy-timeout={NEVER}"]
 METRIC = "ranks_with_unwatched_groups"

@@ -19,7 +19,7 @@ def slow(*values):
     [
         ("everything", 1, ["kill-0", "kill-0"]),
         ("ddp", 2, ["stick-1"]),
-        ("fsdp", 2, ["kill-0"]),
+        slow("fsdp", 2, ["kill-0"]),
         slow("hsdp", 4, ["kill-3"]),
         slow("tensor_parallel", 2, ["kill-1"]),
         slow("compiled", 2, ["kill-1"]),
