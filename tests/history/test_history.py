@@ -90,11 +90,13 @@ def test_files_without_a_job_state_open_whole(sandbox, state):
     assert [History(state).latest_with_state(job["id"])[1] for job in jobs] == [None, None]
 
 
-def test_files_without_node_records_open_whole(sandbox, state):
-    released = RELEASED.with_name("release-3d9a976")
+@pytest.mark.parametrize("commit", ["3d9a976", "16548cd"])
+def test_the_files_of_later_releases_open_whole(sandbox, state, commit):
+    released = RELEASED.with_name(f"release-{commit}")
     shutil.copytree(released / "history", state / "history")
     jobs = [json.loads(line) for line in (released / "incidents.jsonl").read_text().splitlines()]
 
+    assert len(jobs) == 2
     assert as_far_as(jobs, [sandbox.json("incidents", job["job"])[0] for job in jobs]) == jobs
 
 

@@ -15,7 +15,7 @@ from support.sidecars import WAITS, is_running, worker
 pytestmark = pytest.mark.long
 
 
-@pytest.fixture(params=["d8e71ee", "9b1efff", "5a9d84b", "d550edb", "3d9a976"])
+@pytest.fixture(params=["d8e71ee", "9b1efff", "5a9d84b", "d550edb", "3d9a976", "16548cd"])
 def released(request, sandbox, tmp_path_factory):
     """The environment in which our commands are that release's."""
     archive = subprocess.run(["sh", "-c", f"git archive {request.param}"], cwd=REPOSITORY, capture_output=True)
@@ -63,3 +63,11 @@ def test_a_sidecar_takes_over_from_the_state_file_of_a_release(sandbox, released
     (sandbox.folder / "go").touch()
     trainer.finish(3)
     assert (verdicts(new.finish()), new.report["id"]) == ([("crash", [0])], old.report["id"])
+
+
+@pytest.mark.parametrize("released", ["16548cd"], indirect=True)
+def test_the_logs_of_a_release_are_found_by_the_name_of_its_script(sandbox, released):
+    script = sandbox.script("print('last words')\nraise ValueError('bad batch')", "night.py")
+    sandbox.run("--job=llama", "--tee=3", "--log-dir=logs", script, env=released, status=1)
+
+    assert "last words" in sandbox.command("logs", "night").stdout
