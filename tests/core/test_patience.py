@@ -44,7 +44,12 @@ def test_work_without_an_end_gives_both_the_busy_timeout():
 
 @pytest.mark.parametrize(
     ("look", "words"),
-    [({"polls": True}, "rank 1 is polling at data.py:41"), ({"blocked_output": "stdout"}, "nothing reads its stdout")],
+    [
+        ({"polls": True}, "rank 1 is polling at data.py:41"),
+        ({"blocked_output": "stdout"}, "nothing reads its stdout"),
+        ({"limit_s": 600}, "rank 1 is idle, in a wait with a limit of 600 s, at data.py:41"),
+        ({"limit_s": 3600}, "rank 1 on node-a is in a wait with a limit, which holds up all_reduce #2"),
+    ],
 )
 @pytest.mark.parametrize("max_restarts", [0, 1])
 def test_a_wait_for_the_outside_is_reported_at_the_short_limit_and_stopped_at_the_long_one(look, words, max_restarts):
@@ -56,7 +61,8 @@ def test_a_wait_for_the_outside_is_reported_at_the_short_limit_and_stopped_at_th
     assert words in job.log[-1]
     assert "--hang-timeout" not in noted.hint
     assert len(job.run(589 - job.now).incidents) == 1
-    assert job.run_to_incident(within_s=2).action != Incident.NONE
+    stopped = job.run_to_incident(within_s=2)
+    assert (stopped.action != Incident.NONE, stopped.hint) == (True, noted.hint)
 
 
 @pytest.mark.parametrize("limit_s", [200, 900])
@@ -77,7 +83,7 @@ def test_a_limit_of_unknown_length_gets_the_busy_timeout():
     assert named(job.run_to_incident(within_s=2)) == ("hang", [1])
 
 
-@pytest.mark.parametrize(("limit_s", "acts_at_s"), [(200, 260), (5, 60), (3600, 60)])
+@pytest.mark.parametrize(("limit_s", "acts_at_s"), [(200, 260), (5, 60), (1e9, 60)])
 def test_the_awaited_ranks_own_limit_counts_if_it_can_run_out_in_time(limit_s, acts_at_s):
     job = Cluster({1: [Stay(look={"limit_s": limit_s})], 0: [STEP]}, ranks=2)
 

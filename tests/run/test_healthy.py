@@ -97,6 +97,14 @@ def test_a_rank_whose_output_nobody_reads_is_reported_and_goes_on(sandbox):
     assert [(each["kind"], each["ranks"], each["action"]) for each in job.finish().acted_on] == [("hang", [0], "none")]
 
 
+def test_so_is_one_whose_limit_outlasts_the_groups(sandbox):
+    job = play(sandbox, "awaits_a_future_with_a_long_limit", "gloo")
+    job.wait_for(lambda: "rank 0 is idle, in a wait with a limit of 3600 s" in job.stderr, "the report")
+    (sandbox.folder / "ready").touch()
+
+    assert [(each["kind"], each["ranks"], each["action"]) for each in job.finish().acted_on] == [("hang", [0], "none")]
+
+
 def test_a_script_whose_framework_has_the_group_is_not_told_to_destroy_it(sandbox):
     sandbox.script(
         "import torch.distributed as dist\ndef fit(): dist.init_process_group('gloo'); dist.barrier()", "lightning.py"

@@ -93,6 +93,12 @@ def polls_for_what_a_peer_makes():
 
 
 @on_rank_0
+def awaits_a_future_with_a_long_limit():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(wait_for_file, "ready").result(timeout=3600)
+
+
+@on_rank_0
 def prints_much():
     for _ in range(1000):
         print("." * 1000, flush=True)

@@ -9,6 +9,8 @@ from nccl_supervisor.proto.v1.observation_pb2 import Frame
 
 # A wait's own limit gets this long to fire, since the script may catch that and go on.
 OWN_LIMIT_FIRES_S = 2.0
+# A limit of this length is a way to write "for ever".
+ENDLESS_LIMIT_S = 24 * 3600.0
 _LONG_GROUP_TIMEOUT_S = 1800.0
 
 

@@ -146,7 +146,7 @@ class Awaited:
 
 @dataclass(frozen=True)
 class HeldUpFromOutside:
-    """Awaited ranks poll for something, or cannot write their output. Either may end by itself."""
+    """Awaited ranks poll, cannot write their output, or are in a wait with a long limit. Each may end by itself."""
 
     wait: Wait
     first: int

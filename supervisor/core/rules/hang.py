@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Look
 from nccl_supervisor.proto.v1.report_pb2 import Incident
-from nccl_supervisor.supervisor.core.diagnosis.limits import OWN_LIMIT_FIRES_S, Limits
+from nccl_supervisor.supervisor.core.diagnosis.limits import ENDLESS_LIMIT_S, OWN_LIMIT_FIRES_S, Limits
 from nccl_supervisor.supervisor.core.diagnosis.reasons import Awaited, Hang, HeldUpFromOutside
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot, line_key
 from nccl_supervisor.supervisor.core.diagnosis.time_left import Condition, TimeLeft, first_of, idle_or_busy, last_of
@@ -95,7 +95,7 @@ def _own_limit_s(snapshot: Snapshot, wait: Wait, limits: Limits) -> float:
 
 
 def _is_within_own_limit(view: RankView, wait: Wait, limits: Limits) -> bool:
-    """A short limit is no reason for patience, and one that outlasts the group's timeout is only meant in the store."""
+    """A short limit is no reason for patience. One that outlasts the group's timeout can run out only in the store."""
     if view.look is None or view.limit_s is None:
         return False
     longest_s = math.inf if view.call and view.call.kind == Call.STORE else limits.busy_s(wait.timeout_s)
@@ -103,14 +103,17 @@ def _is_within_own_limit(view: RankView, wait: Wait, limits: Limits) -> bool:
     return counts and view.look.parked_s < (view.limit_s or math.inf)
 
 
-def _waits_for_the_outside(view: RankView) -> bool:
-    return view.look is not None and (view.look.polls or bool(view.look.blocked_output))
+def _waits_for_the_outside(view: RankView, limits: Limits) -> bool:
+    if (look := view.look) is None:
+        return False
+    has_long_limit = max(limits.report_s, look.parked_s) < look.limit_s < ENDLESS_LIMIT_S
+    return look.polls or bool(look.blocked_output) or has_long_limit
 
 
 def _time_left(view: RankView, wait: Wait, counted_s: float, quiet_s: float, own_s: float, limits: Limits) -> TimeLeft:
     """`quiet_s` is the most that the rank's idle time may count for, and `own_s` the waiters' own limit."""
     counted_s, idle_s = view.counted_s(counted_s), view.idle_s
-    if not quiet_s or _waits_for_the_outside(view) or _is_within_own_limit(view, wait, limits):
+    if not quiet_s or _waits_for_the_outside(view, limits) or _is_within_own_limit(view, wait, limits):
         idle_s = 0.0
     idle_s = idle_s and min(idle_s, quiet_s)
     idle_limit_s = max(limits.idle_s(wait.timeout_s, view.site), own_s)
@@ -138,7 +141,7 @@ def _note(snapshot: Snapshot, timed: _TimedWait, limits: Limits) -> Verdict | No
     ranks = [
         view.rank
         for view in (snapshot.ranks[rank] for rank in timed.left)
-        if _waits_for_the_outside(view)
+        if _waits_for_the_outside(view, limits)
         and view.counted_s(counted_s) >= limits.report_s
         and (view.idle_s or 0.0) >= min(limits.report_s, _SURELY_IDLE_S)
     ]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from nccl_supervisor.proto.text import ranks_text, seconds_text
 from nccl_supervisor.proto.v1.observation_pb2 import Call, Collective, Look
 from nccl_supervisor.supervisor.core.diagnosis import reasons
+from nccl_supervisor.supervisor.core.diagnosis.limits import ENDLESS_LIMIT_S
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.waits import Wait
 from nccl_supervisor.supervisor.core.wording import phrases
@@ -20,6 +21,9 @@ _STOPPED_HINT = "Something sent it SIGSTOP or SIGTSTP, so it cannot say where it
 _TIMED_OUT_HINT = "PyTorch's own timeout fired first. If the rank is only slow, give the group a longer one."
 _OWN_LIMIT_HINT = "The timeout that the script gave to this wait ran out. If the rank is only slow, give a longer one."
 _POLLING_HINT = "Check what it polls for, such as a stale lock or a file that nobody writes."
+_LONG_LIMIT_HINT = (
+    "Check what it waits for. If that is meant to take so long, raise --busy-timeout and the group's timeout."
+)
 _OUTPUT_HINT = (
     "Check what reads the job's output: a pager, a paused terminal or a log collector. Or write it to a file."
 )
@@ -40,7 +44,8 @@ def hang(reason: reasons.Hang, ranks: Sequence[int], snapshot: Snapshot) -> Desc
 
 def held_up(reason: reasons.HeldUpFromOutside, ranks: Sequence[int], snapshot: Snapshot) -> Description:
     wait, first = reason.wait, snapshot.ranks[reason.first]
-    how = "blocked writing output" if first.look and first.look.blocked_output else "polling"
+    look = first.look or Look()
+    how = "blocked writing output" if look.blocked_output else "polling" if look.polls else "in a wait with a limit"
     summary = (
         f"{phrases.who(snapshot, ranks)} {phrases.verb(ranks, 'is', 'are')} {how}, which holds up {phrases.what(wait)}"
     )
@@ -74,4 +79,6 @@ def _hint(snapshot: Snapshot, wait: Wait, view: RankView) -> str:
         return _OWN_LIMIT_HINT
     if snapshot.failed:
         return _TIMED_OUT_HINT
+    if view.idle_s and snapshot.longest_wait(wait.waiters)[0] < (view.limit_s or 0.0) < ENDLESS_LIMIT_S:
+        return _LONG_LIMIT_HINT
     return _IDLE_HINT if view.idle_s else _BUSY_HINT
