@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from nccl_supervisor.supervisor.core.diagnosis import observed_ranks
 from nccl_supervisor.supervisor.core.events import RefusedError
 from support.cluster import Cluster, named, outcome
 from support.world import Die, Enter, Stay, work
@@ -296,6 +297,18 @@ def test_a_large_job_is_looked_at_in_a_sample_until_that_explains_nothing(story,
     assert named(job.run_to_incident(within_s=9)) == verdict
     looked_at = sum(agent.looks > 0 for agent in job.agents.values())
     assert looked_at in (range(2, 40) if verdict[0] == "hang" else [100])
+
+
+@pytest.mark.parametrize(("ranks", "asks_moving_ranks"), [(4, True), (8, False)])
+def test_status_pauses_a_very_large_job_only_if_some_rank_stands_still(monkeypatch, ranks, asks_moving_ranks):
+    monkeypatch.setattr(observed_ranks, "_LARGE_RANKS", 4)
+    moves = [STEP, work(0.3)] * 20
+    job = Cluster({"rest": [STEP, work(8), *moves]}, ranks=ranks).run(5)
+
+    assert all(rank.HasField("last_collective") for rank in job.status().ranks)
+    looks = job.run(6)["a"].looks
+    assert [rank.HasField("last_collective") for rank in job.status().ranks] == [asks_moving_ranks] * ranks
+    assert job["a"].looks == looks + asks_moving_ranks
 
 
 def test_a_signal_that_crosses_the_start_stops_the_job_at_once():

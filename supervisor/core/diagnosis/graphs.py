@@ -27,9 +27,7 @@ class Replay(NamedTuple):
 
 def waits(snapshot: Snapshot, waiting_elsewhere: Collection[int], settled_s: float) -> list[Replay]:
     """A rank that waits here itself is not awaited, so that counts which differ by right cannot make a deadlock."""
-    still = [
-        view for view in snapshot.ranks.values() if view.rank not in waiting_elsewhere and _stands(view, settled_s)
-    ]
+    still = [view for view in snapshot.with_look if view.rank not in waiting_elsewhere and _stands(view, settled_s)]
     groups: dict[tuple[str, frozenset[int]], tuple[Group, list[RankView]]] = {}
     for view in still:
         for group in _in_graphs(view):

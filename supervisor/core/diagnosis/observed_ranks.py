@@ -12,6 +12,7 @@ from nccl_supervisor.supervisor.core.layout import Layout
 
 # After sys.exit(1) the atexit hooks get a moment, since they may be flushing logs.
 _EXIT_HOOKS_S = 2.0
+_LARGE_RANKS = 4096
 
 
 class ObservedRanks:
@@ -61,6 +62,15 @@ class ObservedRanks:
         if self.failed or self.lost_at or len(self.running) < len(self.seen):
             return False
         return all(seen.heartbeat.phase not in (Heartbeat.DESTROYED, Heartbeat.ENDED) for seen in self.seen.values())
+
+    @property
+    def is_large_and_moving(self) -> bool:
+        """Then a look would pause thousands of GPUs, only to show where a few ranks were passing."""
+        if len(self.seen) <= _LARGE_RANKS or self.waiting or self.lost_at or len(self.running) < len(self.seen):
+            return False
+        return all(
+            (beat := seen.heartbeat).collectives and beat.still_s < 1 and not seen.silent for seen in self.seen.values()
+        )
 
     def node_of(self, rank: int) -> str:
         return self.node_names[self.layout.places[rank]]

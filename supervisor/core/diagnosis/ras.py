@@ -43,7 +43,7 @@ class RasQuestions:
         return RasView(self._answer, [(lag, now - at) for lag, at in since if at < self._answered_at])
 
     def is_due(self, diagnosis: Diagnosis, now: float) -> bool:
-        views = diagnosis.snapshot.ranks.values()
+        views = diagnosis.snapshot.with_look
         parked_s = [view.look.parked_s for view in views if view.look and may_wait_unseen(view)]
         if not parked_s or now < max(self.deadline, self._asked_at + _ASK_EVERY_S):
             return False

@@ -198,6 +198,11 @@ class Snapshot:
     def alive(self) -> list[RankView]:
         return [view for view in self.ranks.values() if not view.exited]
 
+    @functools.cached_property
+    def with_look(self) -> list[RankView]:
+        """In a large job these are few."""
+        return [view for view in self.ranks.values() if view.look is not None]
+
     def longest_wait(self, waiters: Iterable[int]) -> tuple[float, float]:
         """The longest that any of these ranks has stood still, and the longest time that counts toward a timeout."""
         ages = [(view, view.look.parked_s) for rank in waiters if (view := self.ranks[rank]).look]

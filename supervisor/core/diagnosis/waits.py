@@ -86,7 +86,7 @@ class Waits:
         self._snapshot = snapshot
         self._everyone = frozenset(snapshot.ranks)
         shared: dict[Hashable, Wait] = {}
-        for view in snapshot.ranks.values():
+        for view in snapshot.with_look:
             for key, wait in self._waits_of(view):
                 shared.setdefault(key, wait).waiters.append(view.rank)
         for wait in shared.values():

@@ -154,6 +154,8 @@ class Watch:
 
     def want_look(self, now: float, *, deep: bool) -> None:
         """A user is asking. However many do, the workers get one look a second."""
+        if not deep and self.observed.is_large_and_moving:
+            return
         last = self._round or self._last_round
         if last is None or now - last.started_at >= LOOK_EVERY_S or (deep and not last.request.deep):
             self._wanted = LookRequest(deep=deep or (self._wanted is not None and self._wanted.deep))

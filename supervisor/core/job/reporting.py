@@ -32,10 +32,11 @@ _PHASES = {Heartbeat.STARTING: RankStatus.STARTING, Heartbeat.ENDED: RankStatus.
 def add_ranks(report: Report, ranks: ObservedRanks, diagnosis: Diagnosis | None, killed: set[int]) -> None:
     """The report must already have its `attempts`, `updated_at` and `escorted`."""
     just_begun = bool(report.attempts) and report.updated_at - report.attempts[-1].started_at < _ATTACH_S
+    looks = {} if ranks.is_large_and_moving else ranks.looks  # Nothing renews them, so they may be days old.
     for rank, seen in ranks.seen.items():
         rate = round(seen.collectives_per_s, 2)
         status = report.ranks.add(rank=rank, node=ranks.node_of(rank), pid=seen.pid, collectives_per_s=rate)
-        if (look := ranks.looks.get(rank)) and look.collectives:
+        if (look := looks.get(rank)) and look.collectives:
             status.last_collective.CopyFrom(look.collectives[-1])
         if seen.exit.status_unknown:
             status.status_unknown = True

@@ -112,7 +112,7 @@ class Coordinator:
         ranks = self._every_rank()
         if not any(rank.HasField("first_step") for rank in ranks):
             self.awaited_since = now
-        self.agreed |= all(rank.stage > RankKeeping.AGREEING for rank in ranks)
+        self.agreed = self.agreed or all(rank.stage > RankKeeping.AGREEING for rank in ranks)
         wanted = self.agreement.review(ranks, sources)
         if self.agreed:  # An earlier supervisor may have decided. To repeat that would drop the snapshots taken since.
             wanted = self._plan(ranks)

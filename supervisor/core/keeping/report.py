@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from nccl_supervisor.proto.v1.job_state_pb2 import KeptPast
-from nccl_supervisor.proto.v1.keeping_pb2 import Keeping, RankKeeping, Resumption
+from nccl_supervisor.proto.v1.keeping_pb2 import Keeping, Resumption
 from nccl_supervisor.supervisor.core.keeping import pace
 from nccl_supervisor.supervisor.core.keeping.coordinator import Coordinator
 from nccl_supervisor.supervisor.core.wording import keeping as words
@@ -44,8 +44,8 @@ def trouble(attempt: Coordinator, now: float) -> str:
     # A pipeline's last stage, say, commits later than its first. But not by many steps.
     trains = any(rank.step > rank.first_step + _STILL_AFTER_STEPS for rank in ranks.values())
     if trains and now - attempt.awaited_since >= _ALL_COMMIT_WITHIN_S:
-        everyone = ((number, ranks.get(number, RankKeeping())) for number in range(attempt.world_size))
-        if silent := [number for number, rank in everyone if not rank.HasField("first_step")]:
+        everyone = range(attempt.world_size)
+        if silent := [number for number in everyone if number not in ranks or not ranks[number].HasField("first_step")]:
             return words.never_commit(silent)
     return ""
 

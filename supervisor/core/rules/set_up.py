@@ -16,7 +16,7 @@ def find_unequal_members(snapshot: Snapshot, waits: Waits, *, look_back: bool) -
     Lists with no rank in common may share a name by right, as the parts of a split group do. With `look_back` the
     attempt is lost anyway, and they count too, if the group has never worked.
     """
-    failed = [view.call for view in snapshot.ranks.values() if view.call and view.error]
+    failed = [view.call for view in snapshot.with_look if view.call and view.error]
     being_made = {call.group for call in failed if call.kind == Call.NEW_GROUP}
     # A group that has been through a collective has the right members.
     names = {_group_name(wait) for wait in waits.all if wait.seq <= 1}.union(call.group for call in failed)
