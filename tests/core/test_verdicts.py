@@ -1,10 +1,12 @@
 """One story for each rule, and for each healthy job that looks like it."""
 
+import math
 import re
 
 import pytest
 
 from nccl_supervisor.ncclext.shared.messages import rank_ranges
+from nccl_supervisor.proto.v1.report_pb2 import Report
 from support.cluster import Cluster, named, outcome
 from support.world import Die, Enter, Stay, work
 
@@ -326,6 +328,46 @@ def test_lists_with_no_rank_in_common_are_the_cause_only_of_a_set_up_that_never_
 
     assert job.run(99).incidents == []
     assert named(job.run_to_incident(within_s=2)) == ("mismatch", [0, 1, 2, 3])
+
+
+def split_group(part, seconds=math.inf):
+    """Each part has a name of its own, and the call does not show which ranks take part."""
+    call = {"kind": "NEW_GROUP", "name": "split_group", "group": f"hash of {part}"}
+    return Stay(seconds, look={"call": call, "blocked": "YES"})
+
+
+def after_split(part):
+    made = {"backend": "nccl", "name": f"hash of {part}", "members": rank_ranges(part), "creation": 1}
+    return Enter(look={"groups": [made]})
+
+
+def test_the_parts_of_a_slow_split_do_not_wait_for_each_other():
+    job = Cluster({rank: [STEP, split_group(rank // 2, 300), STEP] for rank in range(4)})
+
+    assert job.run(20).report.waits[0].startswith("every rank has started split_group, and it has not ended")
+    assert (job.run_to_end().state, job.incidents) == (Report.SUCCEEDED, [])
+
+
+def test_nor_does_a_slow_part_wait_for_one_that_is_done():
+    job = Cluster({"rest": [STEP, split_group([0, 1])], 2: [STEP, after_split([2, 3])], 3: [STEP, after_split([2, 3])]})
+
+    assert job.run(589).incidents == []
+    assert named(job.run_to_incident(within_s=3)) == ("network", [])
+
+
+def test_a_rank_that_never_comes_to_a_split_is_named():
+    story = {rank: [STEP, split_group(rank // 2)] for rank in range(4)} | {1: [STEP, Stay()]}
+    job = Cluster(story, groups={"1": [1, 2]})  # It has one group more than rank 0, but not from a split.
+
+    assert job.run(59).incidents == []
+    assert job.run_to_incident(within_s=3).summary == "rank 1 on node-a never reached split_group"
+
+
+def test_one_that_skips_it_is_named_only_at_the_timeout_since_it_may_have_no_part_in_it():
+    job = Cluster({rank: [STEP, split_group(rank // 2)] for rank in range(4)} | {1: [STEP, STEP]}, hang_timeout_s=20)
+
+    assert job.run(19).incidents == []
+    assert named(job.run_to_incident(within_s=3)) == ("deadlock", [1])
 
 
 @pytest.mark.parametrize(("destroyed_before", "kind", "acts_at_s"), [(True, "deadlock", 60), (False, "network", 590)])

@@ -73,6 +73,7 @@ FAULTS = [
     Fault("idle_after_a_refused_call", "hang", [1], ["never reached all_reduce", "rank 1 is idle"], IDLE),
     Fault("never_inits", "hang", [1], ["never reached", "is idle"], IDLE),
     Fault("never_makes_the_group", "hang", [1], ["never reached", "ranks 0-1", "step(dist.new_group())|in step"], IDLE),
+    Fault("never_comes_to_a_split", "hang", [1], ["never reached split_group", "in stuck"], IDLE, 3, NCCL),
     Fault("chain", "hang", [3], ["of group 2 (ranks 2-3)", "a receive from rank 2"], IDLE, 4),
     Fault("group_times_out_first", "hang", [1], ["rank 0 timed out", "PyTorch's own timeout"], PROOF),
     Fault("destroy_never_returns", "hang", [1], ["never came out of destroy_process_group"], IDLE),

@@ -82,7 +82,9 @@ def test_what_gloos_recorder_gets_wrong_proves_nothing(sandbox, story, world):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("story", ["gathers_uneven_tensors", "calls_collectives_from_compiled_code"])
+@pytest.mark.parametrize(
+    "story", ["gathers_uneven_tensors", "splits_after_a_late_rank", "calls_collectives_from_compiled_code"]
+)
 def test_what_only_nccl_does_is_left_alone(sandbox, story):
     assert_left_alone(play(sandbox, story, "nccl", 3), 3)
 

@@ -470,6 +470,14 @@ def never_makes_the_group():
     step(dist.new_group())
 
 
+def never_comes_to_a_split():
+    """As a device mesh makes its groups, if the default one is bound to a GPU."""
+    start(device_id=DEVICE)
+    if GUILTY:
+        stuck()
+    step(dist.split_group(split_ranks=[[0, 1], [2]]))
+
+
 def chain():
     """Rank 3 holds up its tensor-parallel peer 2, which owes rank 0 a message, for which rank 1 waits."""
     start()

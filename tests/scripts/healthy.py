@@ -12,7 +12,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
-from rig import BACKEND, RANK, WORLD, burn, dist, ones, play, say, start, step, torch, wait_for_file
+from rig import BACKEND, DEVICE, RANK, WORLD, burn, dist, ones, play, say, start, step, torch, wait_for_file
 
 import nccl_supervisor
 
@@ -237,6 +237,14 @@ def waits_for_a_future_beside_a_receive():
             future.wait()
     step()
     receiving.wait() if RANK == 0 else dist.send(ones(), 0)
+
+
+def splits_after_a_late_rank():
+    """Each rank is in a part of its own, and NCCL holds them all until rank 0 has come."""
+    start(device_id=DEVICE)
+    if RANK == 0:
+        burn(PAUSE_S)
+    step(dist.split_group(split_ranks=[[rank] for rank in range(WORLD)]))
 
 
 def make_a_bad_call():

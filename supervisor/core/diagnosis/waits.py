@@ -134,7 +134,7 @@ class Waits:
         unfinished = view.unfinished
         if call and call.kind in (Call.INIT, Call.NEW_GROUP):
             among = self._members(call)
-            yield (call.kind, call.group, among), Wait(among, call=call)
+            yield (call.kind, "" if is_split(call) else call.group, among), Wait(among, call=call)
         elif call and call.name == _UNRECORDED and call.members:
             among = self._members(call)
             yield (call.name, call.group, among), Wait(among, call=call, group=self._group_of(view, call))
@@ -248,6 +248,11 @@ class Waits:
         self.all = [wait for wait in self.all if wait.exact or wait.awaited]
 
 
+def is_split(call: Call | None) -> bool:
+    """It makes several groups at once, each with a name of its own, and does not show whose group it splits."""
+    return call is not None and call.kind == Call.NEW_GROUP and not call.members and not call.group.isdigit()
+
+
 def may_wait_unseen(view: RankView) -> bool:
     """It stands where it would if it waited for a group on its GPU that we cannot read."""
     look = view.look
@@ -274,6 +279,8 @@ def _has_arrived(view: RankView, wait: Wait, waiter: RankView) -> bool:
         assert call is not None
         if call.kind == Call.INIT:
             return view.creation(DEFAULT_GROUP) > waiter.creation(DEFAULT_GROUP) - waiter.has_live_group(DEFAULT_GROUP)
+        if is_split(call):
+            return _parts_made(view) > _parts_made(waiter)
         if call.kind == Call.NEW_GROUP:
             return view.creation(call.group) > waiter.creation(call.group) or view.has_live_group(call.group)
         if call.name == _UNRECORDED:
@@ -292,6 +299,11 @@ def _has_arrived(view: RankView, wait: Wait, waiter: RankView) -> bool:
         return wait.group is not None and not group.destroyed and group.creation >= wait.group.creation
     behind = (own for own in view.unfinished if group_key(own) == group_key(entry) and not is_p2p(own))
     return not any(own.state == Collective.QUEUED and own.seq <= entry.seq for own in behind)
+
+
+def _parts_made(view: RankView) -> int:
+    """A split names its groups by a hash, and `new_group` numbers them."""
+    return len({name for _, name in view.groups if not name.isdigit()})
 
 
 def _answers(view: RankView, peer: int, *, sending: bool) -> bool:

@@ -10,7 +10,7 @@ from nccl_supervisor.supervisor.core.diagnosis.reasons import Deadlock
 from nccl_supervisor.supervisor.core.diagnosis.snapshot import RankView, Snapshot
 from nccl_supervisor.supervisor.core.diagnosis.time_left import Condition, TimeLeft, exactly
 from nccl_supervisor.supervisor.core.diagnosis.verdict import Countdown, Finding, Verdict
-from nccl_supervisor.supervisor.core.diagnosis.waits import Wait, Waits
+from nccl_supervisor.supervisor.core.diagnosis.waits import Wait, Waits, is_split
 
 # The looks of one round are up to a second apart. Ranks that have not moved for two were all blocked at once.
 _STILL_S = 1.9
@@ -66,6 +66,8 @@ def _is_surely_blocked(view: RankView, own: list[Wait]) -> bool:
         return False
     if view.limit_s is not None:
         return False  # The script may catch that timeout and go on.
+    if is_split(view.call):
+        return False  # The ranks that it seems to await may have no part in it.
     if any(backend == "nccl" for backend, _ in view.groups):
         return True  # Waiting on a GPU spins a core, so activity says nothing.
     # On Gloo a long isend, or a long backward pass, looks like a wait but is not quiet.

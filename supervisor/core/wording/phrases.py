@@ -69,7 +69,7 @@ def what(wait: Wait) -> str:
     assert call is not None
     if call.kind in (Call.SEND, Call.RECV) and call.HasField("peer"):
         return f"{'a send to' if call.kind == Call.SEND else 'a receive from'} rank {call.peer}"
-    if call.kind == Call.NEW_GROUP:
+    if call.kind == Call.NEW_GROUP and call.members:
         return f"{plain(call.name)} for ranks {ranges_text(wait.members)}"
     return plain(call.name) + (f" of {group_name(wait.group, wait.members)}" if wait.group else "")
 
