@@ -47,8 +47,9 @@ def test_what_every_release_stored_is_listed_and_can_be_bundled(sandbox, state):
     for flags in ([], [f"--supervisor={sandbox.serve().address}"]):
         assert [tuple(map(job.get, keys)) for job in sandbox.json("jobs", *flags)] == expected
     assert sandbox.json("status", "night.py")[0]["job"].startswith("night-")
-    assert "2 incidents" in sandbox.command("bundle", "night").stdout
-    assert "earlier release" in sandbox.command("logs", "night").stderr
+    assert "1 incident," in sandbox.command("bundle", "night-5afc").stdout
+    assert "2 incidents" in sandbox.command("bundle", "night-8ef0").stdout
+    assert "earlier release" in sandbox.command("logs", "night-8ef0").stderr
 
 
 def test_the_list_has_the_last_jobs_with_their_cost(sandbox, state):
