@@ -12,7 +12,7 @@ import time
 from datetime import timedelta
 
 import psutil
-from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, start, step, torch, wait_for_file
+from rig import BACKEND, DEVICE, RANK, burn, dist, ones, play, start, start_and_be_seen, step, torch, wait_for_file
 
 import nccl_supervisor
 
@@ -251,7 +251,7 @@ def wrong_splits():
 
 
 def sends_too_little():
-    start()
+    start_and_be_seen()
     for number in range(60):
         sends = [2, 1, 2] if (RANK, number) == (2, 5) else [2, 2, 2]
         dist.all_to_all_single(ones(6), ones(sum(sends)), [2, 2, 2], sends)

@@ -42,6 +42,15 @@ def start(**options):
         step()
 
 
+def start_and_be_seen():
+    """A group that comes and goes between two of our polls is not compared."""
+    from nccl_supervisor.ncclext.runtime import current
+
+    start()
+    while not current.monitor._observer.groups.ever_created:
+        time.sleep(0.01)
+
+
 def burn(seconds):
     """With a third of a core, which is plainly work and leaves the rest to other tests."""
     end = time.monotonic() + seconds

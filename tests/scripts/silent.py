@@ -12,7 +12,7 @@ import sys
 import time
 from pathlib import Path
 
-from rig import BACKEND, DEVICE, RANK, WORLD, dist, ones, play, say, start, torch
+from rig import BACKEND, DEVICE, RANK, WORLD, dist, ones, play, say, start, start_and_be_seen, torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -124,7 +124,7 @@ def wrong_in_every_fast_step():
 
 
 def wrong_in_a_short_job():
-    start()
+    start_and_be_seen()
     dist.all_reduce(ones(dtype=torch.int32 if RANK == 1 else torch.float32))
     for _ in range(40):
         dist.all_reduce(ones())
