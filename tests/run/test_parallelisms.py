@@ -20,8 +20,10 @@ def assert_only_the_last_collective_is_wrong(sandbox, story, backend, ranks):
     flags = f"--nproc-per-node={ranks}", "--on-wrong-collective=report"
     job = sandbox.run(*flags, SCRIPTS / "parallelisms.py", story, backend)
 
-    found = [(each["kind"], "Int[256]" in each["summary"]) for each in job.acted_on]
-    assert found == [("mismatch", True)], job.log
+    assert [each["kind"] for each in job.acted_on] == ["mismatch"], job.log
+    if "Int[256]" not in (summary := job.acted_on[0]["summary"]):  # The ranks had left before we could ask.
+        last = job.report["ranks"][1]["last_collective"]["seq"]
+        assert f"as #{last - 1} of the default group" in summary, job.log
     assert "not keeping" not in job.stderr and "not watching" not in job.stderr, job.log
 
 
