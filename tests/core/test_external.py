@@ -77,6 +77,17 @@ def test_an_attempt_begins_when_the_offers_make_a_world_even_of_unequal_nodes():
     assert (story.last("b", "start").first_rank, story.last("stale", "start")) == (1, None)
 
 
+def test_a_node_whose_launcher_ends_early_is_told_so_before_it_goes():
+    story = two_nodes()
+    story.observe("a", 0, 0)
+    story.say("a", leaving=pb.Leaving())
+    story.wait(3)
+
+    notice, end = story.heard["a"][-2:]
+    assert (notice.notice.text, end.HasField("end")) == ("the launcher on a has ended", True)
+    assert story.last("b", "notice").text == "the launcher on a has ended"
+
+
 def test_a_fault_ends_the_attempt_but_never_the_job():
     story = two_nodes(max_restarts=0)
     story.observe("b", 1, -9)

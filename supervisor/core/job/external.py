@@ -161,8 +161,8 @@ class ExternalPolicy(Policy):
         life = self._life
         for node in leavers if now >= self._left_at + timeouts.TOGETHER_S else ():
             life.roster.note_finished(node)
-            life.out.dismiss(node, 0)
             life.out.say(job_log.launcher_ended(node.name))
+            life.out.dismiss(node, 0)
 
     def _ending(self, leavings: list[pb.Leaving]) -> pb.Plan:
         life, plan = self._life, self._life.state.plan
