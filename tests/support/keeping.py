@@ -29,11 +29,22 @@ def break_once_kept(sandbox, job, faults, past=10):
     """Each fault comes once its attempt has kept new work. Returns the steps that were known to be kept."""
     known = []
     for attempt, fault in enumerate([*faults, "finish"]):
+        if 0 < attempt < len(faults):  # Kept state is not trusted after two like faults with no progress between.
+            past = max(past, _step_reached_before(sandbox, job, attempt))
         keeping = wait_until_kept(sandbox, job, attempt, past)
         known.append(int(keeping["kept_step"]))
         past = int(keeping["step"]) + 5
         (sandbox.folder / fault).touch()
     return known[:-1]
+
+
+def _step_reached_before(sandbox, job, attempt):
+    def resumption():
+        report = live_report(sandbox)
+        return report.get("attempt") == attempt and (report.get("keeping") or {}).get("resumption")
+
+    resumed = job.wait_for(resumption, f"attempt {attempt} to resume")
+    return int(resumed["step"]) + int(resumed["lost_steps"])
 
 
 def first_steps(job, rank=0):
